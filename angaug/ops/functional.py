@@ -1,0 +1,140 @@
+"""The public functions: they validate, bring the inputs to the kernels' form and call the op."""
+
+import torch
+from torch import Tensor
+
+from angaug.ops import checks, custom_op, reference, selection
+from angaug.ops.values import Gaussian, Margin
+
+DEFAULT_MARGIN = Margin()
+
+
+def margin_loss(
+    embeddings: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    noise: Gaussian | Tensor | None = None,
+    *,
+    margin: Margin = DEFAULT_MARGIN,
+    augment: Tensor | None = None,
+    reduction: str = "mean",
+    backend: str = "auto",
+) -> Tensor:
+    """Cross-entropy of `margin_logits`, averaged over the draws, without storing the logits.
+
+    Args:
+        embeddings: (B, D), not normalised.
+        weight: (C, D) class centres, not normalised.
+        labels: (B,) integers from 0 to C - 1.
+        noise: a `Gaussian`, (M, D) ready draws, or None for the plain margin loss. An augmented
+            row becomes ``normalize(normalize(row) + draw)`` for each draw. Draws get no gradient.
+        augment: (B,) bool, the rows to perturb. None is all of them.
+        reduction: "mean", "sum", or "none" for one loss a row.
+        backend: "auto" for the fastest that can run, or one by name.
+
+    Returns:
+        float32, or float64 if the embeddings or the weight are.
+    """
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f'reduction must be "mean", "sum" or "none", got {reduction!r}')
+    return _run(embeddings, weight, labels, noise, margin, augment, reduction, backend)
+
+
+def margin_logits(
+    embeddings: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    noise: Gaussian | Tensor | None = None,
+    *,
+    margin: Margin = DEFAULT_MARGIN,
+    augment: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """The (B, M, C) scaled cosines, with the margin on each label's; M is 1 without noise.
+
+    The arguments are those of `margin_loss`. A row that is not augmented repeats its logits.
+    """
+    return _run(embeddings, weight, labels, noise, margin, augment, "logits", backend)
+
+
+def _run(
+    embeddings: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    noise: Gaussian | Tensor | None,
+    margin: Margin,
+    augment: Tensor | None,
+    output: str,
+    backend: str,
+) -> Tensor:
+    checks.batch(embeddings, weight, labels)
+    _check_options(embeddings, noise, margin, augment, backend)
+    dtype = torch.float64 if torch.float64 in (embeddings.dtype, weight.dtype) else torch.float32
+    numbers = [float(margin.scale), float(margin.m1), float(margin.m2), float(margin.m3)]
+    labels = _plain(labels, torch.int64)
+
+    if backend == "reference":
+        if not torch.compiler.is_compiling():
+            checks.label_range(labels, weight.shape[0])
+        draws = noise.sample() if isinstance(noise, Gaussian) else noise
+        draws = None if draws is None else draws.detach()
+        result = reference.logits(embeddings, weight, labels, augment, draws, numbers)
+        if output != "logits":
+            result = custom_op.reduce(reference.losses(result, labels), output)
+        return result.to(dtype)
+
+    source: tuple[Tensor | None, Tensor | None, Tensor | None, int]
+    if isinstance(noise, Gaussian):
+        source = noise.factor.to(dtype), noise.strength.to(dtype), noise.seed, noise.count
+    else:
+        source = None if noise is None else noise.detach().to(dtype), None, None, 0
+    augment = None if augment is None else augment.contiguous()
+    inputs = _plain(embeddings, dtype), _plain(weight, dtype), labels, augment
+    precision = _precision(embeddings, weight)
+    return custom_op.margin(*inputs, *source, numbers, precision, output, backend)[0]
+
+
+def _plain(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
+
+
+def _precision(embeddings: Tensor, weight: Tensor) -> torch.dtype:
+    """The type in which PyTorch itself would multiply these."""
+    if embeddings.is_cuda and torch.is_autocast_enabled("cuda"):
+        return torch.get_autocast_dtype("cuda")
+    return torch.promote_types(embeddings.dtype, weight.dtype)
+
+
+def _check_options(
+    embeddings: Tensor,
+    noise: Gaussian | Tensor | None,
+    margin: Margin,
+    augment: Tensor | None,
+    backend: str,
+) -> None:
+    if not isinstance(margin, Margin):
+        raise TypeError(f"margin must be an angaug.Margin, got {margin!r}")
+    if backend not in selection.NAMES:
+        raise ValueError(f"backend must be one of {', '.join(selection.NAMES)}, got {backend!r}")
+    if augment is not None:
+        checks.per_row("augment", augment, embeddings)
+        if augment.dtype != torch.bool:
+            raise TypeError(f"augment must be a bool tensor, got {augment.dtype}")
+
+    width = embeddings.shape[1]
+    if isinstance(noise, Gaussian):
+        checks.beside("noise.factor", noise.factor, embeddings)
+        if noise.factor.shape[0] != width:
+            raise ValueError(
+                f"noise.factor must be ({width}, K) to match embeddings, "
+                f"got {tuple(noise.factor.shape)}"
+            )
+    elif isinstance(noise, Tensor):
+        checks.floating("noise", noise, "(M, D)")
+        checks.beside("noise", noise, embeddings)
+        if noise.shape[1] != width or noise.shape[0] == 0:
+            raise ValueError(
+                f"noise must be (M, {width}) with M at least 1, got {tuple(noise.shape)}"
+            )
+    elif noise is not None:
+        raise TypeError(f"noise must be a Gaussian, a tensor or None, got {type(noise).__name__}")

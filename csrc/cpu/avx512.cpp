@@ -1,0 +1,15 @@
+#ifdef __x86_64__
+#include "runtime.h"
+
+// The tests set this to AVX2, to run the 16-lane code on CPUs that lack AVX-512.
+#ifndef ANGAUG_WIDE_TARGET
+#define ANGAUG_WIDE_TARGET "avx512f,avx512dq,avx512vl,avx2,fma"
+#endif
+
+ANGAUG_TARGET_BEGIN(ANGAUG_WIDE_TARGET)
+namespace angaug::cpu::avx512 {
+constexpr int kLanes = 16, kBlockRows = 12;  // 24 accumulators in 32 registers
+#include "passes.h"
+}  // namespace angaug::cpu::avx512
+ANGAUG_TARGET_END
+#endif
