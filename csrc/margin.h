@@ -103,10 +103,11 @@ ANGAUG_INLINE double finish_pair(const Margin& margin, const Target& target, con
   const double loss = (gap > 0 ? gap : 0.0) + log1p(small);
   const double miss = (gap > 0 ? 1.0 : small) / (1 + small);  // 1 - the label's probability
   const double mean_logit = sums.total == 0 ? 0.0 : sums.moment / (sums.total * kLog2E);
-  terms.gain = pair_gain(margin, target);
-  terms.offset = float(log2(share * margin.scale * target.r) - (target.logit + loss) * kLog2E);
-  terms.d_target = float(-share * miss);
-  terms.radial = float(share * miss * mean_logit);
+  const double offset = log2(share * margin.scale * target.r) - (target.logit + loss) * kLog2E;
+  // Rounding the offset scales the other classes' gradients. The label's gets the same factor,
+  // since it may nearly cancel them.
+  const double weight = share * miss * (1 + (float(offset) - offset) / kLog2E);
+  terms = {pair_gain(margin, target), float(offset), float(-weight), float(weight * mean_logit)};
   return share * loss;
 }
 

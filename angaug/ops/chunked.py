@@ -56,7 +56,8 @@ class TorchBackend(Backend):
         loss, miss = torch.logaddexp(gap, torch.zeros_like(gap)), gap.sigmoid()
         mean_logit = torch.where(total == 0, 0, moment / (total * LOG2E))
         offset = (share * scale * r).log2() - (logit + loss) * LOG2E
-        terms = [scale * LOG2E * r, offset, -share * miss, share * miss * mean_logit]
+        weight = share * miss * (1 + (offset.to(sums.dtype) - offset) / LOG2E)
+        terms = [scale * LOG2E * r, offset, -weight, weight * mean_logit]
         saved.terms.copy_(torch.stack(terms, dim=2))
         return loss.mean(1).to(batch.embeddings)
 

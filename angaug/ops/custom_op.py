@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from angaug.ops.backend import Batch, Gradients, Saved, Upstream
 from angaug.ops.selection import choose
@@ -23,7 +24,7 @@ _library.define(
     f"{_SETTINGS}) -> (Tensor, Tensor)"
 )
 draw = torch.ops.angaug.draw.default
-margin = torch.ops.angaug.margin.default
+_margin = torch.ops.angaug.margin.default
 _margin_backward = torch.ops.angaug.margin_backward.default
 
 
@@ -134,17 +135,52 @@ def _backward_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:4], *output[1:])
-    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # or autograd would fill a zero gradient of the products
     ctx.settings = inputs[8:]
+
+
+def _set_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    _save(ctx, inputs, output)
+    ctx.mark_non_differentiable(*output[1:])
 
 
 def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if upstream is None:
         return (None,) * 12
     tensors, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:2])
-    gradients = _margin_backward(upstream, *tensors[:5], list(tensors[5:]), wanted, *ctx.settings)
+    direct = _is_eager(upstream, tensors[1]) and not torch.is_grad_enabled()
+    backward = _backward if direct else _margin_backward
+    gradients = backward(upstream, *tensors[:5], list(tensors[5:]), wanted, *ctx.settings)
     return *(g if w else None for g, w in zip(gradients, wanted, strict=True)), *[None] * 10
+
+
+class _Direct(torch.autograd.Function):
+    """The op without the dispatcher, whose Python layers take longer than a small GPU pass."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = _forward(*inputs)
+        _save(ctx, inputs, output)
+        return output[0]
+
+    backward = staticmethod(_differentiate)
+
+
+def _is_eager(*tensors: Tensor) -> bool:
+    """Whether these hold real data, and nothing is tracing or profiling that should see the op."""
+    return not (
+        torch.compiler.is_compiling()
+        or any(type(each) not in (Tensor, torch.nn.Parameter) or each.is_meta for each in tensors)
+        or is_in_torch_dispatch_mode()
+        or torch.jit.is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def margin(*inputs: Any) -> Tensor:
+    """The output of `torch.ops.angaug.margin`."""
+    result: Tensor = _Direct.apply(*inputs) if _is_eager(*inputs[:2]) else _margin(*inputs)[0]
+    return result
 
 
 def _refuse_second_derivative(ctx: Any, *_: Tensor) -> None:
@@ -158,5 +194,5 @@ for _name, _real, _fake in (
 ):
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"angaug::{_name}", _fake, lib=_library)
-torch.library.register_autograd("angaug::margin", _differentiate, setup_context=_save, lib=_library)
+torch.library.register_autograd("angaug::margin", _differentiate, setup_context=_set_up, lib=_library)
 torch.library.register_autograd("angaug::margin_backward", _refuse_second_derivative, lib=_library)

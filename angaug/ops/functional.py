@@ -91,7 +91,7 @@ def _run(
     augment = None if augment is None else augment.contiguous()
     inputs = _plain(embeddings, dtype), _plain(weight, dtype), labels, augment
     precision = _precision(embeddings, weight)
-    return custom_op.margin(*inputs, *source, numbers, precision, output, backend)[0]
+    return custom_op.margin(*inputs, *source, numbers, precision, output, backend)
 
 
 def _plain(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -30,7 +31,11 @@ def _cpu(device: torch.device) -> Backend:
     if device.type != "cpu":
         raise BackendUnavailable(f"it needs CPU tensors, and these are on {device}")
     module = _native_module()
-    return CpuBackend(module, next(iter(module.cpu_kernels)))
+    instructions = os.environ.get("ANGAUG_SIMD") or next(iter(module.cpu_kernels))
+    if instructions not in module.cpu_kernels:
+        usable = ", ".join(module.cpu_kernels)
+        raise BackendUnavailable(f"ANGAUG_SIMD is {instructions!r}, and this CPU runs {usable}")
+    return CpuBackend(module, instructions)
 
 
 LOADERS: dict[str, Callable[[torch.device], Backend]] = {

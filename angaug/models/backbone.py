@@ -1,0 +1,29 @@
+"""What the trainer needs of a backbone."""
+
+from torch import nn
+
+from angaug.data.images import SIDE
+
+
+class Backbone(nn.Module):
+    """Maps (B, 3, 112, 112) RGB in [-1, 1] to (B, D) embeddings, which are not normalised.
+
+    Attributes:
+        side: the resolution that it works at. It takes images of this size as well.
+        image_mib: the memory that training holds for one image, in float32.
+        features: its last layer, from `output_norm`.
+    """
+
+    side = SIDE
+    image_mib: float
+    features: nn.BatchNorm1d
+
+
+def output_norm(dim: int) -> nn.BatchNorm1d:
+    """A batch norm with its weight fixed at 1 and its bias at 0.
+
+    An angular margin costs least at θ = π. With a bias to learn, a young network can lower its loss
+    by turning every embedding one way and every centre the other, and then learns nothing.
+    Embeddings whose mean is 0 cannot all turn one way.
+    """
+    return nn.BatchNorm1d(dim).requires_grad_(False)

@@ -1,0 +1,53 @@
+"""The settings that depend on the machine: device, precision, batch size and workers."""
+
+import ctypes
+import os
+import platform
+
+import torch
+
+from angaug.errors import InputError
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+        name = found.type if found else "cpu"
+    try:
+        return torch.ones(1, device=name).add_(1).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise InputError(f"--device {name} cannot be used: {reason}") from None
+
+
+def pick_precision(device: torch.device) -> str:
+    """Half precision where the card has tensor cores for it."""
+    if device.type != "cuda":
+        return "fp32"
+    major = torch.cuda.get_device_capability(device)[0]
+    return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+
+
+def pick_batch_size(device: torch.device, image_mib: float, fixed_mib: float) -> int:
+    """The largest power of two up to 512 that leaves a quarter of the card's memory free."""
+    if device.type != "cuda":
+        return 32
+    room = 0.75 * torch.cuda.get_device_properties(device).total_memory / 2**20 - fixed_mib
+    return next((size for size in (512, 256, 128, 64, 32, 16) if size * image_mib <= room), 8)
+
+
+def pick_workers(device: torch.device) -> int:
+    """On a CPU, workers would only take cores from the network."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return 0 if device.type == "cpu" else min(8, (cores or 1) - 1)
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning a step's activations to the system, only to fault them in again
+    at the next step. That is a sixth of the `cpu` recipe's time. It affects the whole process."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)

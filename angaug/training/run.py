@@ -1,0 +1,144 @@
+"""Builds everything that a run consists of from its config."""
+
+import dataclasses
+import math
+import warnings
+from dataclasses import dataclass
+
+import torch
+
+from angaug.data.augment import ImageAugmentation
+from angaug.data.demo import demo_sets
+from angaug.data.faces import Faces
+from angaug.data.folder import read_folder
+from angaug.data.loader import Loader
+from angaug.errors import InputError
+from angaug.heads.augmented import AugmentedMarginHead
+from angaug.models import BACKBONES
+from angaug.models.backbone import Backbone
+from angaug.training import hardware
+from angaug.training.config import Config
+
+_LR_AT_512 = {"sgd": 0.1, "adamw": 0.01}
+
+
+@dataclass
+class Run:
+    config: Config  # with every automatic choice filled in
+    device: torch.device
+    faces: Faces
+    loader: Loader
+    val_faces: Faces | None
+    val_loader: Loader | None
+    augment: ImageAugmentation
+    backbone: Backbone
+    head: AugmentedMarginHead
+    optimizer: torch.optim.Optimizer
+    scaler: torch.GradScaler
+    batch_size: int
+    steps: int
+    peak_lr: float
+    step: int = 0
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return len(self.faces) // self.batch_size
+
+    def learning_rate(self) -> float:
+        """For the step about to be taken."""
+        config, progress = self.config, self.step / self.steps
+        rise = min(1.0, (self.step + 1) / max(1.0, config.warmup * self.steps))
+        if config.schedule == "cosine":
+            return self.peak_lr * rise * (1 + math.cos(math.pi * progress)) / 2
+        return self.peak_lr * rise * 0.1 ** ((progress >= 5 / 8) + (progress >= 7 / 8))
+
+
+def build_run(config: Config) -> Run:
+    device = hardware.pick_device(config.device)
+    faces, val_faces = _read_sets(config)
+    torch.manual_seed(config.seed)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    backbone = BACKBONES[config.backbone](config.dim, config.dropout)
+    backbone.features.bias.requires_grad_(config.output_bias)
+    backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    head = _build_head(config, faces).to(device)
+    parameters = [p for part in (backbone, head) for p in part.parameters() if p.requires_grad]
+
+    precision = hardware.pick_precision(device) if config.precision == "auto" else config.precision
+    batch_size = min(len(faces), config.batch_size or _fitting_batch(config, backbone, head, precision))
+    workers = hardware.pick_workers(device) if config.workers is None else config.workers
+    steps = config.steps or math.ceil(config.epochs * (len(faces) // batch_size))
+    # Linear scaling suits SGD, and the square root Adam.
+    ratio = (batch_size / 512) ** (1.0 if config.optimizer == "sgd" else 0.5)
+    lr = config.lr or _LR_AT_512[config.optimizer] * ratio
+    config = dataclasses.replace(
+        config, precision=precision, batch_size=batch_size, workers=workers, steps=steps, lr=lr
+    )
+
+    def loader(faces: Faces) -> Loader:
+        options = {"assume_aligned": config.assume_aligned, "cache": True}
+        loader = Loader(faces.images, backbone.side, workers=workers, **options)
+        loader.check()
+        return loader
+
+    return Run(
+        config=config,
+        device=device,
+        faces=faces,
+        loader=loader(faces),
+        val_faces=val_faces,
+        val_loader=loader(val_faces) if val_faces else None,
+        augment=ImageAugmentation(rotation=config.rotation, crop=config.crop, jitter=config.jitter),
+        backbone=backbone,
+        head=head,
+        optimizer=_build_optimizer(config, parameters),
+        scaler=torch.GradScaler(device.type, enabled=precision == "fp16"),
+        batch_size=batch_size,
+        steps=steps,
+        peak_lr=lr,
+    )
+
+
+def _read_sets(config: Config) -> tuple[Faces, Faces | None]:
+    if config.data is None:
+        return demo_sets()
+    faces, val_faces = read_folder(config.data), read_folder(config.val) if config.val else None
+    if len(faces.identities) < 2:
+        raise InputError(f"{config.data} has one identity, and training needs at least two")
+    if val_faces and (len(val_faces.identities) < 2 or val_faces.counts.max() < 2):
+        raise InputError(f"{config.val} needs at least two identities, one of them with two images")
+    return faces, val_faces
+
+
+def _build_head(config: Config, faces: Faces) -> AugmentedMarginHead:
+    with warnings.catch_warnings(action="ignore"):  # the run's banner says where Σ comes from
+        return AugmentedMarginHead(
+            config.dim,
+            torch.from_numpy(faces.counts),
+            config.margin,
+            count=config.count if config.method == "angaug" else 0,
+            strength=config.strength,
+            rare_threshold=config.rare_threshold,
+            rate=config.rate,
+            backend=config.backend,
+        )
+
+
+def _fitting_batch(
+    config: Config, backbone: Backbone, head: AugmentedMarginHead, precision: str
+) -> int:
+    class_row_mib = 2 * 4 * len(head.weight) / 2**20  # a row of the products, and its gradient
+    parameters = sum(p.numel() for part in (backbone, head) for p in part.parameters())
+    return hardware.pick_batch_size(
+        head.weight.device,
+        image_mib=backbone.image_mib * hardware.DTYPES[precision].itemsize / 4 + class_row_mib,
+        fixed_mib=1024 + 16 * parameters / 2**20 + config.count * class_row_mib,
+    )
+
+
+def _build_optimizer(config: Config, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+    if config.optimizer == "sgd":
+        return torch.optim.SGD(parameters, momentum=0.9, weight_decay=config.weight_decay, fused=True)
+    return torch.optim.AdamW(parameters, weight_decay=config.weight_decay, fused=True)

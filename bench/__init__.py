@@ -1,0 +1,1 @@
+"""The fused op beside its rivals: `python -m bench`."""

@@ -1,0 +1,101 @@
+"""The bench's results as a table, a data file and a plot."""
+
+import datetime
+import json
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+
+from angaug.ops.selection import choose
+from bench.compare import Result
+from bench.contenders import Size
+
+Case = dict[str, Any]
+
+
+def describe_machine(device: torch.device) -> dict[str, Any]:
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    else:
+        info = Path("/proc/cpuinfo")
+        names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+        name = names[0] if names else platform.machine()
+    return {
+        "device": name,
+        "threads": torch.get_num_threads(),
+        "backend": choose("auto", device, torch.float32).description,
+        "torch": torch.__version__,
+        "huge_pages_for_torch": os.environ.get("THP_MEM_ALLOC_ENABLE") == "1",
+        "date": datetime.date.today().isoformat(),
+        "command": " ".join(["python -m bench", *sys.argv[1:]]),
+    }
+
+
+def make_case(size: Size, precision: str, graph: bool, results: list[Result]) -> Case:
+    """Ratios are to the first contender."""
+    base, rows = results[0].time_ms(), []
+    for result in results:
+        median = result.time_ms()
+        row = {
+            "name": result.name,
+            "median_ms": median,
+            "p20_ms": result.time_ms(0.2),
+            "p80_ms": result.time_ms(0.8),
+            "ratio": median / base if median and base else None,
+            "peak_mib": result.peak_mib,
+            "error": result.error,
+            "failure": result.failure or None,
+        }
+        rows.append({k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in row.items()})
+    title = f"{size}, {precision}{', CUDA graph' if graph else ''}"
+    return {"title": title, **size._asdict(), "precision": precision, "graph": graph, "results": rows}
+
+
+def table(case: Case) -> str:
+    def cell(value: float | None, form: str) -> str:
+        return "" if value is None else form.format(value)
+
+    rows = [["", "median ms", "20–80%", f"× {case['results'][0]['name']}", "peak MiB", "error"]]
+    for row in case["results"]:
+        rows.append([
+            row["name"],
+            row["failure"] or f"{row['median_ms']:,g}",
+            "" if row["failure"] else f"{row['p20_ms']:,g}–{row['p80_ms']:,g}",
+            cell(row["ratio"], "{:.2f}"),
+            cell(row["peak_mib"], "{:,.0f}"),
+            cell(row["error"], "{:.0e}"),
+        ])  # fmt: skip
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+    lines = [
+        "| " + " | ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) + " |"
+        for row in rows
+    ]
+    return "\n".join([case["title"], "", *lines])
+
+
+def write(stem: Path, machine: dict[str, Any], cases: list[Case]) -> None:
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    data = json.dumps({"machine": machine, "cases": cases}, indent=1, ensure_ascii=False)
+    Path(f"{stem}.json").write_text(data + "\n", encoding="utf-8")
+
+    figure = Figure(figsize=(7.5, 0.5 + 2.2 * len(cases)), layout="constrained")
+    figure.suptitle(f"Forward plus backward on {machine['device']}, {machine['threads']} threads")
+    for axes, case in zip(figure.subplots(len(cases), squeeze=False)[:, 0], cases, strict=True):
+        rows = case["results"][::-1]
+        bars = axes.barh(
+            [row["name"] for row in rows],
+            [row["median_ms"] or 0 for row in rows],
+            color=["C1" if row["name"].startswith("fused") else "0.65" for row in rows],
+        )
+        labels = [row["failure"] or f"{row['median_ms']:,g} ms" for row in rows]
+        axes.bar_label(bars, labels, padding=3, parse_math=False)
+        axes.set_title(case["title"], fontsize="medium")
+        axes.margins(x=0.17)
+    figure.savefig(f"{stem}.png", dpi=100)

@@ -1,0 +1,182 @@
+"""The commands, as a user calls them."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from builds import ROOT
+
+from angaug.cli import main
+from angaug.training import loop
+from angaug.training.checkpoint import load_checkpoint
+from angaug.training.config import make_config
+from angaug.training.run import build_run
+
+
+def train(drawn, out, *flags):
+    fixed = ["--data", drawn / "train", "--out", out, "--recipe", "cpu", "--batch-size", 16]
+    return main(["train", "--device", "cpu", *map(str, [*fixed, *flags])])
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def summary(run):
+    return json.loads((run / "summary.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def trained(drawn, tmp_path_factory):
+    out = tmp_path_factory.mktemp("runs") / "run"
+    assert train(drawn, out, "--val", drawn / "val", "--steps", 12) == 0
+    return out
+
+
+def test_the_demo_learns(tmp_path):
+    command = [sys.executable, ROOT / "train.py", "--epochs", "3"]
+    shown = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    run = tmp_path / "runs" / "demo-1"
+    scores = [row["tar@far=0.01"] for row in metrics(run) if "rank1" in row]
+    assert scores[0] < 0.25 and scores[-1] > 0.6 and not summary(run)["collapsed"]
+    assert "774 identities" in shown.stdout and "images/s" in shown.stderr
+
+
+def test_what_a_run_leaves(trained):
+    names = {"checkpoint.pt", "metrics.jsonl", "summary.json", "curves.png"}
+    assert {path.name for path in trained.iterdir()} == names
+    result, last = summary(trained), metrics(trained)[-1]
+    assert result["data"]["normal"] == {"identities": 2, "images": 46}
+    assert result["data"]["rare"] == {"identities": 7, "images": 18}
+    assert "native kernel" in result["backend"]
+    assert result["tar@far=0.01"] == last["tar@far=0.01"] and result["tar@far=0.001"] is None
+    assert last["step"] == 12 and last["spread"] == last["strength"] * last["covariance_trace"]
+    state = torch.load(trained / "checkpoint.pt", weights_only=True)
+    assert state["identities"][3] == "train-person-3" and state["format_version"] == 1
+
+
+def test_the_seed_alone_decides_the_weights(drawn, trained, tmp_path):
+    def weight(name, *flags):
+        assert train(drawn, tmp_path / name, "--steps", 12, *flags) == 0
+        return load_checkpoint(tmp_path / name)["head"]["weight"]
+
+    expected = load_checkpoint(trained)["head"]["weight"]
+    assert torch.equal(weight("same", "--workers", 1, "--log-every", 1), expected)
+    assert not torch.allclose(weight("other", "--seed", 1), expected)
+    control = weight("control", "--method", "combined")
+    assert not torch.allclose(control, expected)
+    assert (weight("no-strength", "--strength", 0) - control).norm() < 0.01 * control.norm()
+
+
+def test_resnet50_loss_falls_on_a_few_batches(drawn):
+    run = build_run(make_config({"data": drawn / "train", "batch_size": 4, "steps": 1000}))
+    batches = list(run.loader.batches([np.array([0, 30, 48, 53]), np.array([1, 31, 56, 60])]))
+    losses = [loop.train_step(run, batches[step % 2])[0].item() for step in range(8)]
+    assert sum(losses[-2:]) < 0.8 * sum(losses[:2])
+
+
+def test_the_published_schedule(drawn):
+    flags = {"data": drawn / "train", "backbone": "small", "batch_size": 64, "steps": 32_000}
+    run = build_run(make_config(flags))
+    for run.step, expected in [(0, 0.1), (19_999, 0.1), (20_000, 0.01), (28_000, 0.001)]:
+        assert run.learning_rate() == pytest.approx(expected * 64 / 512)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_runs(drawn, tmp_path, precision):
+    assert train(drawn, tmp_path, "--steps", 2, "--precision", precision, "--batch-size", 4) == 0
+    assert 5 < summary(tmp_path)["loss"] < 40
+
+
+def test_a_set_smaller_than_the_batch_with_no_normal_identity(drawn, tmp_path, capsys):
+    assert train(drawn, tmp_path, "--steps", 3, "--batch-size", 500, "--rare-threshold", 99) == 0
+    assert "Σ is learnt from those with the most images" in capsys.readouterr().out
+    assert summary(tmp_path)["config"]["batch_size"] == 64
+
+
+@pytest.mark.parametrize("pushed", [True, False])
+def test_a_collapse_is_reported_and_the_default_avoids_it(tmp_path, capsys, pushed):
+    flags = "--method combined --scale 64 --m2 0.8 --m3 0 --lr 0.05 --steps 60 --batch-size 32"
+    flags += " --no-val-untrained --output-bias" if pushed else " --no-val-untrained"
+    assert main(["train", "--out", str(tmp_path), *flags.split()]) == 0
+    assert summary(tmp_path)["collapsed"] == pushed
+    assert ("drop --output-bias, lower --scale" in capsys.readouterr().err) == pushed
+
+
+def test_divergence_stops_the_run_and_spares_the_checkpoint(drawn, tmp_path, monkeypatch, capsys):
+    step = loop.train_step
+
+    def spoilt(run, batch):
+        if run.step == 5:
+            run.head.weight.data[0] = torch.nan
+        return step(run, batch)
+
+    monkeypatch.setattr(loop, "train_step", spoilt)
+    assert train(drawn, tmp_path, "--steps", 20, "--val-every", 1) == 1
+    assert "diverged" in capsys.readouterr().err
+    state = load_checkpoint(tmp_path)
+    assert state["step"] == 4 and state["head"]["weight"].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--data", "nowhere"], "nowhere does not exist"),
+        (["--val", "nowhere"], "nowhere does not exist"),
+        (["--device", "cuda:99"], "--device cuda:99 cannot be used"),
+        (["--device", "gpu"], "--device gpu cannot be used"),
+        (["--steps", "0"], "--steps must be at least 1, got 0"),
+        (["--steps", "1", "--epochs", "1"], "not both"),
+        (["--config", "missing.toml"], "missing.toml"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_no_run(drawn, tmp_path, capsys, flags, message):
+    assert train(drawn, tmp_path / "run", *flags) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and not (tmp_path / "run").exists()
+
+
+def test_a_run_is_never_overwritten(drawn, trained, capsys):
+    before = (trained / "checkpoint.pt").read_bytes()
+    assert train(drawn, trained, "--steps", 1) == 1
+    assert "already holds a run" in capsys.readouterr().err
+    assert (trained / "checkpoint.pt").read_bytes() == before
+
+
+def test_embed_gives_what_validation_scored(drawn, trained, tmp_path):
+    folder, out = shutil.copytree(drawn / "val", tmp_path / "faces"), tmp_path / "new" / "x.npz"
+    (folder / "broken.jpg").write_bytes(b"")
+    assert main(["embed", str(trained), str(folder), "--out", str(out), "--batch-size", "1"]) == 0
+    paths, embeddings = np.load(out)["paths"], np.load(out)["embeddings"]
+    assert len(paths) == 24 and all((drawn / "val" / path).is_file() for path in paths)
+    np.testing.assert_allclose(np.linalg.norm(embeddings, axis=1), 1, rtol=1e-5)
+    scores = loop.all_pairs(embeddings, np.arange(24) // 4)
+    assert scores == {key: summary(trained)[key] for key in scores}
+
+
+class _Payload:
+    def __reduce__(self):
+        return print, ("executed",)
+
+
+@pytest.mark.parametrize("kind", ["code", "cut", "empty", "future", "hollow"])
+def test_a_bad_checkpoint_is_named_and_never_run(drawn, trained, tmp_path, capsys, kind):
+    path, whole = tmp_path / "checkpoint.pt", (trained / "checkpoint.pt").read_bytes()
+    if kind in ("cut", "empty"):
+        path.write_bytes(whole[: len(whole) // 2 if kind == "cut" else 0])
+    else:
+        torch.save({"format_version": {"code": _Payload(), "future": 99, "hollow": 1}[kind]}, path)
+    assert main(["embed", str(tmp_path), str(drawn), "--out", str(tmp_path / "x.npz")]) == 1
+    shown = capsys.readouterr()
+    assert str(path) in shown.err and "executed" not in shown.out
+
+
+@pytest.mark.slow
+def test_the_cpu_recipe_on_real_faces(real_faces, tmp_path):
+    flags = ["--data", real_faces / "train", "--val", real_faces / "val", "--out", tmp_path]
+    assert main(["train", "--recipe", "cpu", *map(str, flags)]) == 0
+    assert summary(tmp_path)["tar@far=0.01"] >= 0.55
