@@ -14,6 +14,7 @@ from angaug.data.loader import Loader
 from angaug.errors import InputError, TrainingError
 from angaug.evaluation.embedding import embed
 from angaug.files import replacing
+from angaug.info import print_info
 from angaug.ops.selection import BackendUnavailable
 from angaug.training import hardware
 from angaug.training.checkpoint import load_backbone
@@ -61,6 +62,11 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--out", type=Path, required=True, metavar="X.npz", help="where to write")
     command.add_argument("--batch-size", type=int, default=64, metavar="N", help="default: 64")
     _add_settings(command, ["device", "workers", "assume_aligned"])
+
+    about = "show the device and the back ends, and check each against the reference"
+    command = commands.add_parser("info", help=about, description=about)
+    command.set_defaults(command=_info)
+    _add_settings(command, ["device"])
     return parser
 
 
@@ -107,3 +113,8 @@ def _embed(run: Path, folder: Path, out: Path, batch_size: int, **flags: object)
         np.savez(file, paths=np.array([images.path(i) for i in indices]), embeddings=embeddings)
     left_out = f"; left out {len(loader.unreadable)} unreadable" if loader.unreadable else ""
     print(f"Wrote {len(indices):,} embeddings to {out}{left_out}")
+
+
+def _info(device: str = "auto") -> None:
+    if wrong := print_info(hardware.pick_device(device)):
+        raise BackendUnavailable(f"do not use {' or '.join(wrong)} on this machine")

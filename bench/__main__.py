@@ -43,7 +43,10 @@ def main(argv: list[str] | None = None) -> None:
 
     machine, cases = report.describe_machine(device), []
     print("{device}, {threads} threads, torch {torch}; back end: {backend}".format(**machine))
-    names, turns = ["fused", *options.rivals], {"rounds": options.rounds, "seconds": options.seconds}
+    names, turns = (
+        ["fused", *options.rivals],
+        {"rounds": options.rounds, "seconds": options.seconds},
+    )
     for size in options.size:
         for precision in options.precision:
             inputs = Inputs(size, device, DTYPES[precision])

@@ -17,12 +17,12 @@ Answer = tuple[Tensor, ...]  # the loss, and the gradients of the embeddings and
 
 class Size(NamedTuple):
     rows: int
-    count: int
+    draws: int
     classes: int
     width: int
 
     def __str__(self) -> str:
-        return f"B={self.rows} M={self.count} C={self.classes:,} D={self.width}"
+        return f"B={self.rows} M={self.draws} C={self.classes:,} D={self.width}"
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Inputs:
         return value.detach(), *torch.autograd.grad(value, (self.embeddings, self.weight))
 
     def gaussian(self, seed: Tensor | None) -> angaug.Gaussian:
-        return angaug.Gaussian(self.factor, self.size.count, self.strength, seed)
+        return angaug.Gaussian(self.factor, self.size.draws, self.strength, seed)
 
     def error(self, answer: Answer, *, draws: bool = True) -> float:
         """Against float64. The reference would not fit at large sizes, so this uses `torch`."""
@@ -86,12 +86,12 @@ def build(name: str, inputs: Inputs) -> Contender:
 
     if name == "products":
         weight = inputs.weight.detach().to(inputs.precision)
-        features = weight.new_empty((size.rows + size.count, size.width)).normal_()
+        features = weight.new_empty((size.rows + size.draws, size.width)).normal_()
         return Contender(lambda: rivals.products(features, weight, size.rows), lambda: None)
 
     form = rivals.factorised if name == "compiled-factorised" else rivals.direct
     loss = form if name == "eager" else torch.compile(form, fullgraph=True, dynamic=False)
-    shape = (size.count, size.width)
+    shape = (size.draws, size.width)
     fixed = philox.normals(inputs.seed, *shape, torch.float32).contiguous()
     return Contender(
         lambda: inputs.answer(loss, torch.randn(shape, device=inputs.device), inputs.factor),

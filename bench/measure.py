@@ -37,7 +37,7 @@ def memory_limit(device: torch.device) -> Iterator[None]:
 
 
 def peak_mib(step: Step, device: torch.device) -> float | None:
-    """Beyond what is held before the call. On the CPU it is resident memory, so it misses nothing."""
+    """Beyond what is held before the call. On the CPU, resident memory, which misses nothing."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

@@ -3,8 +3,6 @@
 import datetime
 import json
 import os
-import platform
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ import torch
 from matplotlib.figure import Figure
 
 from angaug.ops.selection import choose
+from angaug.training.hardware import device_name
 from bench.compare import Result
 from bench.contenders import Size
 
@@ -20,14 +19,8 @@ Case = dict[str, Any]
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
-    if device.type == "cuda":
-        name = torch.cuda.get_device_name(device)
-    else:
-        info = Path("/proc/cpuinfo")
-        names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
-        name = names[0] if names else platform.machine()
     return {
-        "device": name,
+        "device": device_name(device),
         "threads": torch.get_num_threads(),
         "backend": choose("auto", device, torch.float32).description,
         "torch": torch.__version__,
@@ -54,7 +47,13 @@ def make_case(size: Size, precision: str, graph: bool, results: list[Result]) ->
         }
         rows.append({k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in row.items()})
     title = f"{size}, {precision}{', CUDA graph' if graph else ''}"
-    return {"title": title, **size._asdict(), "precision": precision, "graph": graph, "results": rows}
+    return {
+        "title": title,
+        **size._asdict(),
+        "precision": precision,
+        "graph": graph,
+        "results": rows,
+    }
 
 
 def table(case: Case) -> str:

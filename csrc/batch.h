@@ -36,6 +36,12 @@ struct Upstream {
   ANGAUG_INLINE float of_row(int64_t row) const { return values[row * step] * factor; }
 };
 
+// The pairs that pull on a row. Of the ranges that share the classes, the one with the label
+// applies the loss's radial part for them all.
+ANGAUG_INLINE int64_t pulling_pairs(const Batch& batch, const Upstream& upstream, int64_t row) {
+  return upstream.logits ? batch.slots() : batch.owns(row) ? batch.pairs(row) : 0;
+}
+
 ANGAUG_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 ANGAUG_INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 

@@ -117,8 +117,7 @@ struct Pull {
   double along, inward;
 };
 
-ANGAUG_INLINE Pull pair_pull(const Target& target, double d_target, double radial,
-                             bool augmented) {
+ANGAUG_INLINE Pull pair_pull(const Target& target, double d_target, double radial, bool augmented) {
   const double d_cosine = d_target * target.slope;
   const double inward = (d_cosine * target.cosine + radial) * target.r * target.r;
   return {d_cosine * target.r, augmented ? inward : 0.0};

@@ -2,63 +2,44 @@
 // serves every version of torch. angaug/ops/native.py checks each tensor before passing it.
 #include <pybind11/pybind11.h>
 
+#include <type_traits>
+
 #include "cpu/kernels.h"
+#include "cuda/kernels.h"
 
 namespace py = pybind11;
 using namespace angaug;
 
 namespace {
 
-using Address = uintptr_t;
-using Unlocked = py::call_guard<py::gil_scoped_release>;
-
+// Python passes a pointer as an integer, and anything else as itself.
 template <class T>
-T* at(Address address) {
-  return reinterpret_cast<T*>(address);
+using Passed = std::conditional_t<std::is_pointer_v<T>, uintptr_t, T>;
+
+template <class... Parameters>
+auto by_address(void (*function)(Parameters...)) {
+  return [function](Passed<Parameters>... arguments) {
+    const py::gil_scoped_release unlocked;
+    function((Parameters)arguments...);
+  };
 }
 
-void bind_arguments(py::module_& module) {
-  py::class_<Batch>(module, "Batch", py::module_local())
-      .def(py::init([](int64_t rows, int64_t count, int64_t classes, int64_t width, int64_t stride,
-                       double scale, double m1, double m2, double m3, Address embeddings,
-                       Address weight, Address labels, Address augment, Address draws,
-                       Address products, Address inverse_norms, Address targets, Address terms) {
-        return Batch{rows, count, classes, width, stride, {scale, m1, m2, m3},
-                     at<float>(embeddings), at<float>(weight), at<int64_t>(labels),
-                     at<bool>(augment), at<float>(draws), at<float>(products),
-                     at<float>(inverse_norms), at<Target>(targets), at<Terms>(terms)};
-      }));
-  py::class_<Upstream>(module, "Upstream", py::module_local())
-      .def(py::init([](Address values, bool logits, int64_t step, float factor) {
-        return Upstream{at<float>(values), logits, step, factor};
-      }));
+template <class Struct, class... Fields>
+void bind_struct(py::module_& module, const char* name) {
+  py::class_<Struct>(module, name, py::module_local()).def(py::init([](Passed<Fields>... fields) {
+    return Struct{(Fields)fields...};
+  }));
 }
 
 void bind_cpu(py::module_& module) {
-  using cpu::Kernels;
-  py::class_<Kernels>(module, "CpuKernels", py::module_local())
-      .def("normals",
-           [](const Kernels& self, int64_t seed, int64_t count, int64_t width, Address out,
-              int parts) { self.normals(uint64_t(seed), count, width, at<float>(out), parts); },
-           Unlocked())
-      .def("forward",
-           [](const Kernels& self, const Batch& batch, Address sums, Address logits, int parts) {
-             self.forward(batch, at<Sums>(sums), at<float>(logits), parts);
-           },
-           Unlocked())
-      .def("finish",
-           [](const Kernels& self, const Batch& batch, Address sums, int64_t ranges, Address losses,
-              int parts) { self.finish(batch, at<Sums>(sums), ranges, at<float>(losses), parts); },
-           Unlocked())
-      .def("backward",
-           [](const Kernels& self, const Batch& batch, const Upstream& upstream,
-              Address d_embeddings, Address d_weight, int parts) {
-             self.backward(batch, upstream, at<float>(d_embeddings), at<float>(d_weight), parts);
-           },
-           Unlocked());
-
-  // The instruction sets that this CPU runs, fastest first.
-  py::dict usable;
+  py::dict usable;  // the instruction sets that this CPU runs, fastest first
+  const auto add = [&](const char* name, const cpu::Kernels& kernels) {
+    usable[name] = module.def_submodule(name)
+                       .def("normals", by_address(kernels.normals))
+                       .def("forward", by_address(kernels.forward))
+                       .def("finish", by_address(kernels.finish))
+                       .def("backward", by_address(kernels.backward));
+  };
 #ifdef __x86_64__
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #ifdef ANGAUG_WIDE_TARGET
@@ -67,16 +48,49 @@ void bind_cpu(py::module_& module) {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 #endif
-  if (avx512) usable["avx512"] = cpu::avx512::kernels;
-  if (avx2) usable["avx2"] = cpu::avx2::kernels;
+  if (avx512) add("avx512", cpu::avx512::kernels);
+  if (avx2) add("avx2", cpu::avx2::kernels);
 #endif
-  usable["portable"] = cpu::portable::kernels;
+  add("portable", cpu::portable::kernels);
   module.attr("cpu_kernels") = usable;
 }
 
+#ifdef ANGAUG_CUDA
+void bind_cuda(py::module_ module) {
+  bind_struct<cuda::Queue, int, void*>(module, "Queue");
+  py::enum_<cuda::Precision>(module, "Precision", py::module_local())
+      .value("float32", cuda::Precision::kFloat)
+      .value("float16", cuda::Precision::kHalf)
+      .value("bfloat16", cuda::Precision::kBfloat);
+  bind_struct<cuda::Operands, cuda::Precision, void*, void*, int64_t>(module, "Operands");
+  module.def("obstacle", cuda::obstacle)
+      .def("draw", by_address(cuda::draw))
+      .def("prepare", by_address(cuda::prepare))
+      .def("pair_sums", by_address(cuda::pair_sums))
+      .def("finish", by_address(cuda::finish))
+      .def("logits", by_address(cuda::logits))
+      .def("logit_terms", by_address(cuda::logit_terms))
+      .def("pair_backward", by_address(cuda::pair_backward))
+      .def("row_backward", by_address(cuda::row_backward))
+      .def("class_backward", by_address(cuda::class_backward));
+}
+#endif
+
 }  // namespace
 
+#ifndef ANGAUG_CUDA_NOTE
+#define ANGAUG_CUDA_NOTE ""
+#endif
+
 PYBIND11_MODULE(_native, module) {
-  bind_arguments(module);
+  // The four doubles fill the batch's margin.
+  bind_struct<Batch, int64_t, int64_t, int64_t, int64_t, int64_t, double, double, double, double,
+              float*, float*, int64_t*, bool*, float*, float*, float*, Target*, Terms*>(module,
+                                                                                        "Batch");
+  bind_struct<Upstream, float*, bool, int64_t, float>(module, "Upstream");
   bind_cpu(module);
+#ifdef ANGAUG_CUDA
+  bind_cuda(module.def_submodule("cuda"));
+#endif
+  module.attr("cuda_note") = ANGAUG_CUDA_NOTE;  // what the CUDA kernels were built for, or why not
 }

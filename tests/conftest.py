@@ -1,3 +1,4 @@
+import os
 import tarfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +13,23 @@ from angaug import _native
 from angaug.data.demo import demo_sets
 from angaug.ops import selection
 from angaug.ops.cpu import CpuBackend
+from angaug.ops.cuda import CudaBackend
 
 SHARED = Path(__file__).parent.parent.parent / "shared"
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @dataclass
@@ -29,23 +40,40 @@ class Under:
     device: str = "cpu"
 
 
-def _simd(instructions):
-    if instructions in _native.cpu_kernels:
-        return CpuBackend(_native, instructions)
-    if instructions == "avx512" and "avx2" in _native.cpu_kernels:
-        return CpuBackend(builds.emulated_module(), instructions)
-    pytest.skip(f"this CPU has no {instructions}")
+def _stand_in(kind):
+    """The kernels that the test build has in place of the installed ones."""
+    if kind == "shim":
+        return "cuda", CudaBackend(builds.emulated_module())
+    native = kind in _native.cpu_kernels and "ANGAUG_TEST_SANITIZER" not in os.environ
+    module = _native if native else builds.emulated_module()
+    if kind not in module.cpu_kernels:
+        pytest.skip(f"this CPU has no {kind}")
+    return "cpu", CpuBackend(module, kind)
 
 
-@pytest.fixture(params=["avx512", "avx2", "portable", "torch"])
+GPU_KINDS = ["gpu_cuda", "gpu_triton", "gpu_torch"] if HAS_GPU else ["shim", "interpreter"]
+
+
+@pytest.fixture(params=["avx512", "avx2", "portable", "torch", *GPU_KINDS])
 def backend(request, monkeypatch):
-    if request.param == "torch":
-        yield Under("torch")
-        return
-    kernels = _simd(request.param)
-    monkeypatch.setitem(selection.LOADERS, "cpu", lambda device: kernels)
+    kind = request.param
     selection.choose.cache_clear()
-    yield Under("cpu")
+    if kind.startswith("gpu_"):
+        under = Under(kind.removeprefix("gpu_"), "cuda")
+    elif kind in ("torch", "interpreter"):
+        under = Under("torch" if kind == "torch" else "triton")
+    else:
+        name, kernels = _stand_in(kind)
+        monkeypatch.setitem(selection.LOADERS, name, lambda device: kernels)
+        under = Under(name)
+    try:
+        selection.choose(under.name, torch.ones(1, device=under.device).device, torch.float32)
+    except selection.BackendUnavailable as reason:
+        pytest.skip(str(reason))
+    # New arrays then start as NaN, so reading one that was never written shows.
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    yield under
+    torch._C._set_deterministic_algorithms(False)
     selection.choose.cache_clear()
 
 

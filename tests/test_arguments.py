@@ -24,7 +24,7 @@ def good():
         ({"embeddings": [[1.0]]}, "embeddings must be a tensor, got list"),
         ({"embeddings": torch.ones(3, 4).long()}, "embeddings must be .* got torch.int64"),
         ({"weight": torch.ones(4, 5)}, r"weight \(4, 5\) and embeddings \(3, 4\)"),
-        ({"weight": torch.ones(0, 4)}, r"weight must have at least one class, got \(0, 4\)"),
+        ({"weight": torch.ones(0, 4)}, r"weight must have from 1 to .* classes, got \(0, 4\)"),
         ({"weight": torch.ones(5, 4, device="meta")}, "weight must be on cpu.* is on meta"),
         ({"labels": torch.arange(2)}, r"labels must be \(3,\).* got \(2,\)"),
         ({"labels": torch.zeros(3)}, "labels must be integers, got torch.float32"),

@@ -25,7 +25,9 @@ from angaug.ops import philox
 from angaug.ops.backend import Batch, Gradients, Upstream
 from angaug.ops.selection import choose
 
-both_functions = pytest.mark.parametrize("function", [losses, margin_logits], ids=["loss", "logits"])
+both_functions = pytest.mark.parametrize(
+    "function", [losses, margin_logits], ids=["loss", "logits"]
+)
 
 
 @both_functions
@@ -79,6 +81,21 @@ def test_a_draw_that_cancels_its_row_stays_finite(backend, function):
     assert all(t.isfinite().all() for t in answer(function, case, backend.name, backend.device))
 
 
+@both_functions
+@pytest.mark.parametrize("label", [37, -1, 2**40])
+def test_a_bad_label(backend, function, label):
+    """On a GPU the host must not wait, so the row is NaN and the next call raises."""
+    good, case = random_case(), random_case()
+    case.labels[3] = label
+    if backend.device == "cuda" or backend.name in ("cuda", "triton"):
+        output = answer(function, case, backend.name, backend.device)[0].reshape(5, -1)
+        assert output[3].isnan().all() and output[[0, 1, 2, 4]].isfinite().all()
+        case = good
+    with pytest.raises(ValueError, match=f"from 0 to 36.* got {label}"):
+        answer(function, case, backend.name, backend.device)
+    assert_matches_reference(function, good, backend)
+
+
 def test_one_class_has_no_loss(backend):
     for each in answer(losses, random_case(classes=1), backend.name, backend.device):
         assert torch.equal(each, torch.zeros_like(each))
@@ -120,7 +137,9 @@ def test_a_frozen_input_changes_nothing_else(backend, frozen):
     loss = run(backend=backend.name)
     loss.backward(torch.randn((), generator=torch.Generator().manual_seed(1)).to(loss))
     assert inputs[frozen].grad is None
-    assert_close([loss.detach().cpu(), inputs[1 - frozen].grad.cpu()], [full[0], full[2 - frozen]], 1e-6)
+    assert_close(
+        [loss.detach().cpu(), inputs[1 - frozen].grad.cpu()], [full[0], full[2 - frozen]], 1e-6
+    )
     with torch.no_grad():
         assert run(backend=backend.name) == loss
 
@@ -164,7 +183,9 @@ def test_draws_inside_are_those_of_sample(backend, rank):
     case = random_case(share=1)
     factor = torch.randn(24, rank) / (24 * rank) ** 0.5
     noise = Gaussian(factor.to(backend.device), 5, 0.7, seed=-(2**40) - 3)
-    expected = philox.normals(noise.seed.cpu(), 5, rank, torch.float64) @ factor.T.double() * 0.7**0.5
+    expected = (
+        philox.normals(noise.seed.cpu(), 5, rank, torch.float64) @ factor.T.double() * 0.7**0.5
+    )
     assert_close([noise.sample().cpu()], [expected], 1e-5)
     exact = answer(margin_logits, replace(case.to(torch.float64), noise=expected), "reference")
     inside = answer(margin_logits, replace(case, noise=noise), backend.name, backend.device)
@@ -180,7 +201,7 @@ def test_ranges_of_classes_join_to_the_whole(backend):
     case = case.to(backend.device)
     kernels = choose(backend.name, case.weight.device, torch.float32)
 
-    rest = (case.augment, case.noise, [64.0, 1.0, 0.3, 0.2], torch.float32)
+    rest = (case.augment, case.noise, [64.0, 1.0, 0.3, 0.2], torch.float32, False)
     shards = [
         Batch(case.embeddings, case.weight[first:end], case.labels - first, *rest)
         for first, end in [(0, 40), (40, 43), (43, 75)]

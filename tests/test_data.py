@@ -125,7 +125,9 @@ def test_the_order_depends_on_the_seed_and_the_step_alone():
 def test_with_no_amounts_augmentation_only_mirrors():
     images = torch.rand(200, 3, 8, 8)
     out = ImageAugmentation(rotation=0, crop=0, jitter=0)(images, torch.Generator())
-    same, mirrored = ((out - each).abs().amax((1, 2, 3)) < 1e-5 for each in (images, images.flip(3)))
+    same, mirrored = (
+        (out - each).abs().amax((1, 2, 3)) < 1e-5 for each in (images, images.flip(3))
+    )
     assert (same ^ mirrored).all() and 70 < same.sum() < 130
 
 

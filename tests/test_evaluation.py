@@ -37,7 +37,9 @@ def test_matches_a_loop_over_pairs(monkeypatch, seed, images, block):
     scores = embeddings @ embeddings.T
     pairs = list(itertools.combinations(range(images), 2))
     impostors = sorted((scores[i, j] for i, j in pairs if labels[i] != labels[j]), reverse=True)
-    tar = np.mean([scores[p] > impostors[len(impostors) // 20] for p in pairs if len(set(labels[[*p]])) == 1])
+    tar = np.mean(
+        [scores[p] > impostors[len(impostors) // 20] for p in pairs if len(set(labels[[*p]])) == 1]
+    )
     hits = []
     for i in range(images):
         mates = [scores[i, j] for j in range(images) if j != i and labels[j] == labels[i]]

@@ -64,7 +64,9 @@ def _draw(traits: NDArray[np.float64], random: np.random.Generator) -> Pixels:
     for side in (-1, 1):
         x, size = side * (17 + 3 * t[8]) + 4 * turn, 7 + 2 * t[9]
         oval(x, 52, size, size * (0.55 + 0.12 * blink), np.full(3, 235))
-        oval(x + turn, 52, size / 2, size / 2, np.array([70, 80, 80]) + 60 * t[10] * np.r_[-1, 0, 1])
+        oval(
+            x + turn, 52, size / 2, size / 2, np.array([70, 80, 80]) + 60 * t[10] * np.r_[-1, 0, 1]
+        )
         oval(x, 41 + 2 * t[11], size + 2, 2 + t[12], hair * 0.7, tilt=round(side * 14 * t[13]))
     oval(6 * turn, 68 + 2 * t[14], 6 + 3 * t[15], 8 + 3 * t[14], skin * 0.78)
     lips = skin * np.array([0.9, 0.55, 0.55])

@@ -43,7 +43,9 @@ def all_pairs(
         f"tar@far={far:g}": float((mates > thresholds[k]).mean()) if k and len(mates) else None
         for far, k in allowed.items()
     }
-    return results | {"rank1": float((best_mate > best_other)[mated].mean()) if len(mates) else None}
+    return results | {
+        "rank1": float((best_mate > best_other)[mated].mean()) if len(mates) else None
+    }
 
 
 class _Highest:

@@ -25,7 +25,10 @@ def embed(
         for batch in loader.batches(in_order(total, batch_size), pin=device.type == "cuda"):
             images, end = to_input(batch.pixels.to(device)), done + len(batch.indices)
             both = backbone(images) + backbone(images.flip(3))
-            embeddings[done:end], indices[done:end] = F.normalize(both).cpu().numpy(), batch.indices.numpy()
+            embeddings[done:end], indices[done:end] = (
+                F.normalize(both).cpu().numpy(),
+                batch.indices.numpy(),
+            )
             bar.update(end - done)
             done = end
     backbone.train(was_training)

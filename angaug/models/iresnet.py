@@ -21,7 +21,9 @@ class Block(nn.Module):
         self.prelu = nn.PReLU(outputs)
         self.conv2 = _conv(outputs, outputs, stride=stride)
         self.bn3 = nn.BatchNorm2d(outputs)
-        shortcut = [_conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs)] if stride > 1 else []
+        shortcut = (
+            [_conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs)] if stride > 1 else []
+        )
         self.downsample = nn.Sequential(*shortcut)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -37,7 +39,7 @@ def _stage(inputs: int, outputs: int, blocks: int) -> nn.Sequential:
 class IResNet(Backbone):
     def __init__(self, blocks: tuple[int, int, int, int], dim: int, dropout: float) -> None:
         super().__init__()
-        # Each block keeps five maps for backward. A stage's first has larger ones, as does the stem.
+        # A block keeps five maps for backward. A stage's first has larger ones, as does the stem.
         self.image_mib = 33 + sum(5 * 0.766 * count / 2**at for at, count in enumerate(blocks))
         self.conv1 = _conv(3, 64)
         self.bn1 = nn.BatchNorm2d(64)

@@ -1,7 +1,5 @@
 """A network that two CPU cores can train in minutes."""
 
-import os
-
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -15,18 +13,20 @@ def _unit(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
 
 class SmallNet(Backbone):
     side = 56
-    image_mib = 1.0
+    image_mib = 0.28
 
     def __init__(self, dim: int, dropout: float) -> None:
         super().__init__()
-        layers, c, s = [], 3, 56
-        for t in os.environ.get("NET", "24s,48s,48,96s,96").split(","):
-            o = int(t.rstrip("s"))
-            layers += _unit(c, o, 1 + t.endswith("s"))
-            c, s = o, (s + 1) // 2 if t.endswith("s") else s
-        self.body = nn.Sequential(*layers)
+        # Widths are multiples of 16: with others, batch norm's threads share cache lines.
+        self.body = nn.Sequential(
+            *_unit(3, 16, 2),  # 28×28
+            *_unit(16, 32, 2),  # 14×14
+            *_unit(32, 32, 1),
+            *_unit(32, 64, 2),  # 7×7
+            *_unit(64, 64, 1),
+        )
         self.dropout = nn.Dropout(dropout)
-        self.fc = nn.Linear(c * s * s, dim, bias=False)
+        self.fc = nn.Linear(64 * 7 * 7, dim, bias=False)
         self.features = output_norm(dim)
 
     def forward(self, images: Tensor) -> Tensor:

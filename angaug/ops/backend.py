@@ -31,6 +31,7 @@ class Batch(NamedTuple):
     draws: Tensor  # (M, D), with M = 0 for no noise
     margin: list[float]  # scale, m1, m2, m3
     precision: torch.dtype  # the narrowest type that the matrix products may use
+    whole: bool = True  # False for a shard, where a label that is not here is no error
 
     @property
     def slots(self) -> int:
@@ -57,6 +58,11 @@ class Upstream(NamedTuple):
     @property
     def of_logits(self) -> bool:
         return self.values.dim() == 3
+
+    @property
+    def step(self) -> int:
+        """From one row's value to the next."""
+        return min(self.values.dim(), 1)
 
 
 class Gradients(NamedTuple):
@@ -93,7 +99,7 @@ class Backend(ABC):
         return batch.embeddings.new_empty((0,))
 
     def check_labels(self, batch: Batch) -> None:
-        """Raises for a label that is out of range, when `weight` has all the classes."""
+        """Raises for a label that is out of range: at once, or on a GPU at a later call."""
         checks.label_range(batch.labels, batch.weight.shape[0])
 
     @abstractmethod

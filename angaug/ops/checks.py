@@ -47,17 +47,17 @@ def scalar(
 ) -> Tensor:
     """A number from 0 to `most` as a 0-d tensor, which compiled code and graphs can vary."""
     compiling = torch.compiler.is_compiling()
-    if not isinstance(value, Tensor):
-        if compiling:
-            # Arithmetic keeps a traced number symbolic; torch.full would recompile for each value.
-            return torch.ones((), dtype=dtype, device=device) * value
-        within(name, value, most)
-        return torch.full((), value, dtype=dtype, device=device)
-    if value.dim() != 0:
-        raise ValueError(f"{name} must be a number or a 0-d tensor, got {tuple(value.shape)}")
-    if value.device.type == "cpu" and not compiling:
-        within(name, value.item(), most)
-    return value.detach().to(device, dtype)
+    if isinstance(value, Tensor):
+        if value.dim() != 0:
+            raise ValueError(f"{name} must be a number or a 0-d tensor, got {tuple(value.shape)}")
+        if value.is_cpu and not compiling:
+            within(name, value.item(), most)
+        return value.detach().to(device, dtype, non_blocking=device.type == "cuda")
+    if compiling:
+        # Arithmetic keeps a traced number symbolic; torch.full would recompile for each value.
+        return torch.ones((), dtype=dtype, device=device) * value
+    within(name, value, most)
+    return torch.full((), value, dtype=dtype, device=device)
 
 
 def beside(name: str, value: Tensor, embeddings: Tensor) -> None:
@@ -85,8 +85,8 @@ def batch(embeddings: Tensor, weight: Tensor, labels: Tensor) -> None:
             f"weight is (C, {weight.shape[1]}), so embeddings must be (B, {weight.shape[1]}); got "
             f"weight {tuple(weight.shape)} and embeddings {tuple(embeddings.shape)}"
         )
-    if weight.shape[0] == 0:
-        raise ValueError(f"weight must have at least one class, got {tuple(weight.shape)}")
+    if not 0 < weight.shape[0] <= 2**30:
+        raise ValueError(f"weight must have from 1 to 2^30 classes, got {tuple(weight.shape)}")
     beside("weight", weight, embeddings)
     per_row("labels", labels, embeddings)
     if not is_integer(labels):

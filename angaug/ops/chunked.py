@@ -20,6 +20,7 @@ from angaug.ops.backend import (
     Saved,
     Upstream,
 )
+from angaug.ops.labels import watch
 
 LOG2E = math.log2(math.e)
 
@@ -29,6 +30,13 @@ class TorchBackend(Backend):
 
     def allocate_targets(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
         return like.new_empty(shape, dtype=torch.float64, device=_exact_device(like))
+
+    def check_labels(self, batch: Batch) -> None:
+        if not batch.labels.is_cuda:
+            return super().check_labels(batch)
+        watcher = watch(batch.labels.device)
+        watcher.raise_pending()
+        watcher.record(batch.labels, batch.weight.shape[0])
 
     def draw(self, factor: Tensor, strength: Tensor, seed: Tensor, count: int) -> Tensor:
         normals = philox.normals(seed, count, factor.shape[1], factor.dtype)
@@ -65,6 +73,8 @@ class TorchBackend(Backend):
         _prepare(batch, saved)
         r, _, logit, _ = saved.targets.to(batch.embeddings).split(1, dim=2)
         logits = r.new_empty((*r.shape[:2], batch.weight.shape[0]))
+        if batch.whole:
+            r = r.where(_owned(batch)[0][:, None, None], math.nan)
         for classes, sums in _chunks(batch, saved):
             logits[..., classes] = torch.where(sums < MASKED / 2, logit, batch.margin[0] * r * sums)
         return logits

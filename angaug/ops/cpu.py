@@ -18,7 +18,9 @@ class CpuBackend(Backend):
     def draw(self, factor: Tensor, strength: Tensor, seed: Tensor, count: int) -> Tensor:
         width, rank = factor.shape
         normals = torch.empty((count, rank), dtype=torch.float32, device="cpu")
-        self.kernels.normals(int(seed), count, rank, normals.data_ptr(), _threads(count * rank * 64))
+        self.kernels.normals(
+            int(seed), count, rank, normals.data_ptr(), _threads(count * rank * 64)
+        )
         # With `out`, autocast leaves the product in float32.
         draws = torch.mm(normals, factor.T, out=normals.new_empty((count, width)))
         return draws.mul_(strength.sqrt())

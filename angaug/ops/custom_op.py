@@ -149,7 +149,7 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor 
         return (None,) * 12
     tensors, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:2])
     direct = _is_eager(upstream, tensors[1]) and not torch.is_grad_enabled()
-    backward = _backward if direct else _margin_backward
+    backward: Any = _backward if direct else _margin_backward
     gradients = backward(upstream, *tensors[:5], list(tensors[5:]), wanted, *ctx.settings)
     return *(g if w else None for g, w in zip(gradients, wanted, strict=True)), *[None] * 10
 
@@ -194,5 +194,7 @@ for _name, _real, _fake in (
 ):
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"angaug::{_name}", _fake, lib=_library)
-torch.library.register_autograd("angaug::margin", _differentiate, setup_context=_set_up, lib=_library)
+torch.library.register_autograd(
+    "angaug::margin", _differentiate, setup_context=_set_up, lib=_library
+)
 torch.library.register_autograd("angaug::margin_backward", _refuse_second_derivative, lib=_library)

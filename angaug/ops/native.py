@@ -25,12 +25,12 @@ def address(
     return tensor.data_ptr()
 
 
-def pack_batch(module: ModuleType, batch: Batch, saved: Saved) -> Any:
+def check_batch(batch: Batch, saved: Saved) -> tuple[int, ...]:
+    """The addresses of the arrays, in the order of csrc/batch.h."""
     like = batch.embeddings
     (rows, width), count, classes = like.shape, batch.draws.shape[0], batch.weight.shape[0]
-    stride, table = padded(classes), (rows, batch.slots, 4)
-    return module.Batch(
-        *(rows, count, classes, width, stride, *batch.margin),
+    stride, table = padded(classes), (rows, count or 1, 4)
+    return (
         address(batch.embeddings, like, (rows, width)),
         address(batch.weight, like, (classes, width)),
         address(batch.labels, like, (rows,), torch.int64),
@@ -43,8 +43,17 @@ def pack_batch(module: ModuleType, batch: Batch, saved: Saved) -> Any:
     )
 
 
+def check_upstream(batch: Batch, upstream: Upstream) -> int:
+    shape = (batch.embeddings.shape[0], batch.slots, batch.weight.shape[0])
+    return address(upstream.values, batch.embeddings, shape[: upstream.values.dim()])
+
+
+def pack_batch(module: ModuleType, batch: Batch, saved: Saved) -> Any:
+    (rows, width), count, classes = batch.embeddings.shape, len(batch.draws), len(batch.weight)
+    sizes = rows, count, classes, width, padded(classes)
+    return module.Batch(*sizes, *batch.margin, *check_batch(batch, saved))
+
+
 def pack_upstream(module: ModuleType, batch: Batch, upstream: Upstream) -> Any:
-    dimensions = upstream.values.dim()
-    shape = (batch.embeddings.shape[0], batch.slots, batch.weight.shape[0])[:dimensions]
-    values = address(upstream.values, batch.embeddings, shape)
-    return module.Upstream(values, upstream.of_logits, min(dimensions, 1), upstream.factor)
+    values = check_upstream(batch, upstream)
+    return module.Upstream(values, upstream.of_logits, upstream.step, upstream.factor)

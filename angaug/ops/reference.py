@@ -5,7 +5,6 @@ It is the oracle of the other back ends and shares no code with them. It stores 
 
 import math
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -22,7 +21,9 @@ def logits(
     features = F.normalize(embeddings.double(), dim=1)[:, None]  # (B, 1, D)
     if draws is not None:
         perturbed = F.normalize(features + draws.double(), dim=2)  # (B, M, D)
-        features = perturbed if augment is None else perturbed.where(augment[:, None, None], features)
+        features = (
+            perturbed if augment is None else perturbed.where(augment[:, None, None], features)
+        )
     cosine = features @ F.normalize(weight.double(), dim=1).T  # (B, M, C), in [-1, 1]
 
     index = _label_index(labels, cosine)

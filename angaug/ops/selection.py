@@ -12,6 +12,7 @@ import torch
 from angaug.ops.backend import Backend
 from angaug.ops.chunked import TorchBackend
 from angaug.ops.cpu import CpuBackend
+from angaug.ops.cuda import CudaBackend
 
 
 class BackendUnavailable(RuntimeError):
@@ -38,12 +39,60 @@ def _cpu(device: torch.device) -> Backend:
     return CpuBackend(module, instructions)
 
 
+def _cuda(device: torch.device) -> Backend:
+    module = _native_module()
+    if not hasattr(module, "cuda"):
+        raise BackendUnavailable(
+            f"the CUDA kernels were not built, because {module.cuda_note}. Install a CUDA toolkit "
+            "and run `CUDA_HOME=<its folder> pip install -e .`"
+        )
+    _require_cuda(device)
+    major, minor = torch.cuda.get_device_capability(device)
+    if obstacle := module.cuda.obstacle(device.index):
+        raise BackendUnavailable(
+            f"{obstacle} (the kernels were {module.cuda_note}). Run `CUDA_HOME=<a toolkit that "
+            f"supports this card and driver> TORCH_CUDA_ARCH_LIST={major}.{minor} pip install -e .`"
+        )
+    return CudaBackend(module, has_bfloat16=major >= 8)
+
+
+def _triton(device: torch.device) -> Backend:
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if not interpreted:
+        _require_cuda(device, " (or set TRITON_INTERPRET=1)")
+        major, minor = torch.cuda.get_device_capability(device)
+        if major < 8:
+            raise BackendUnavailable(
+                f'it needs sm_80 or newer, and this card is sm_{major}{minor}; use backend="cuda"'
+            )
+    try:
+        from angaug.ops.triton.backend import TritonBackend
+    except ImportError as error:
+        raise BackendUnavailable(f"Triton did not load ({error}); `pip install triton`") from error
+    if obstacle := TritonBackend.obstacle(device):
+        raise BackendUnavailable(obstacle)
+    return TritonBackend(has_bfloat16=not interpreted)  # the interpreter truncates to bfloat16
+
+
+def _require_cuda(device: torch.device, other_way: str = "") -> None:
+    if device.type != "cuda" or torch.version.hip:
+        if torch.version.cuda is None:
+            reason = "this build of torch has no CUDA; `pip install --force-reinstall torch`"
+        elif not torch.cuda.is_available():
+            reason = "torch finds no NVIDIA card; `nvidia-smi` shows whether the driver does"
+        else:
+            reason = f"these are on {device}; move them with `.cuda()`"
+        raise BackendUnavailable(f"it needs CUDA tensors{other_way}, and {reason}")
+
+
 LOADERS: dict[str, Callable[[torch.device], Backend]] = {
     "cpu": _cpu,
+    "cuda": _cuda,
+    "triton": _triton,
     "torch": lambda device: TorchBackend(),
 }
-NAMES = ("auto", "cpu", "torch", "reference")
-_NATIVE = {"cpu": ("cpu",)}  # for each kind of device, fastest first
+NAMES = ("auto", *LOADERS, "reference")
+_NATIVE = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}  # for each kind of device, in order
 
 
 @functools.cache

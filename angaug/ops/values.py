@@ -79,7 +79,7 @@ def seed_tensor(seed: int | Tensor | None, device: torch.device) -> Tensor:
     if isinstance(seed, Tensor):
         if seed.dim() != 0 or not checks.is_integer(seed):
             raise TypeError(f"seed must be an integer or a 0-d tensor of one, got {seed!r}")
-        return seed.to(device, torch.int64)
+        return seed.to(device, torch.int64, non_blocking=device.type == "cuda")
     if isinstance(seed, bool) or not isinstance(seed, Integral):
         raise TypeError(f"seed must be an integer or a 0-d tensor of one, got {seed!r}")
     if not -(2**63) <= seed < 2**64:

@@ -42,9 +42,13 @@ def diverged(run: Run, folder: Path) -> TrainingError:
     )
 
 
-def load_checkpoint(run: Path) -> dict[str, Any]:
+def locate(run: Path) -> Path:
     """`run` is a run folder or a checkpoint file."""
-    path = run / NAME if run.is_dir() else run
+    return run / NAME if run.is_dir() else run
+
+
+def load_checkpoint(run: Path) -> dict[str, Any]:
+    path = locate(run)
     if not path.is_file():
         raise InputError(f"{path} does not exist; give a run folder, or its {NAME}")
     try:
@@ -63,7 +67,10 @@ def load_checkpoint(run: Path) -> dict[str, Any]:
 
 def load_backbone(run: Path, device: torch.device) -> Backbone:
     state = load_checkpoint(run)
-    config = state["config"]
-    backbone = BACKBONES[config["backbone"]](config["dim"], config["dropout"])
-    backbone.load_state_dict(state["backbone"])
+    try:
+        config = state["config"]
+        backbone = BACKBONES[config["backbone"]](config["dim"], config["dropout"])
+        backbone.load_state_dict(state["backbone"])
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise InputError(f"{locate(run)} does not hold a whole backbone: {error}") from None
     return backbone.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]

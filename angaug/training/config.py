@@ -33,12 +33,11 @@ _SMALL: dict[str, Any] = {
     "warmup": 0.1,
     "scale": 24.0,
     "strength": 4.0,
-    "jitter": 0.25,
 }
 RECIPES: dict[str, dict[str, Any]] = {
     "resnet50": {},
-    "cpu": {**_SMALL, "epochs": 30.0, "val_every": 5.0},
-    "demo": {**_SMALL, "epochs": 10.0, "val_every": 2.0, "val_untrained": True},
+    "cpu": {**_SMALL, "epochs": 40.0, "val_every": 5.0},
+    "demo": {**_SMALL, "epochs": 12.0, "val_every": 2.0, "val_untrained": True},
 }
 
 
@@ -123,7 +122,9 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
 
     expected = None
     if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
-        expected = {int: "a whole number", float: "a number", bool: "true or false"}.get(kind, "text")
+        expected = {int: "a whole number", float: "a number", bool: "true or false"}.get(
+            kind, "text"
+        )
     elif "choices" in rules and value not in rules["choices"]:
         expected = f"one of {', '.join(rules['choices'])}"
     elif isinstance(value, float) and not math.isfinite(value):
@@ -172,7 +173,9 @@ def _read_file(path: Path) -> dict[str, Any]:
     for key, value in pairs:
         name = key.strip().lower().replace("-", "_")
         if name not in names:
-            hint = "".join(f"; did you mean {n}?" for n in difflib.get_close_matches(name, names, 1))
+            hint = "".join(
+                f"; did you mean {n}?" for n in difflib.get_close_matches(name, names, 1)
+            )
             raise InputError(f"{path}: there is no setting {key!r}{hint}")
         if name in settings:
             raise InputError(f"{path}: {name} is set twice")

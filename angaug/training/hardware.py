@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+import re
+from pathlib import Path
 
 import torch
 
@@ -13,13 +15,27 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 def pick_device(name: str) -> torch.device:
     if name == "auto":
-        found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+        found = (
+            torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+        )
         name = found.type if found else "cpu"
     try:
         return torch.ones(1, device=name).add_(1).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0]
+        reason = str(error).strip().partition("\n")[0]
+        if "no kernel image" in reason:
+            reason += ". This build of torch does not support the card: see docs/gpus.md"
         raise InputError(f"--device {name} cannot be used: {reason}") from None
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    return (
+        str(names[0]) if names and device.type == "cpu" else f"{platform.machine()} {device.type}"
+    )
 
 
 def pick_precision(device: torch.device) -> str:

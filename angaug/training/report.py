@@ -84,7 +84,9 @@ class Report:
             "collapsed": self.collapsed,
             "covariance_source": run.head.source if run.head.count else None,
             "data": _long_tail(run),
-            "unreadable": [each.images.name(i) for each in loaders for i in sorted(each.unreadable)],
+            "unreadable": [
+                each.images.name(i) for each in loaders for i in sorted(each.unreadable)
+            ],
             "config": run.config.as_dict(),
         }
         with replacing(self.folder / "summary.json") as file:

@@ -19,7 +19,7 @@ from angaug.models.backbone import Backbone
 from angaug.training import hardware
 from angaug.training.config import Config
 
-_LR_AT_512 = {"sgd": 0.1, "adamw": 0.01}
+_LR_AT_512 = {"sgd": 0.1, "adamw": 0.02}
 
 
 @dataclass
@@ -53,9 +53,10 @@ class Run:
         return self.peak_lr * rise * 0.1 ** ((progress >= 5 / 8) + (progress >= 7 / 8))
 
 
-def build_run(config: Config) -> Run:
+def build_run(config: Config, sets: tuple[Faces, Faces | None] | None = None) -> Run:
+    """`sets` stands in for the training and validation sets that the config names."""
     device = hardware.pick_device(config.device)
-    faces, val_faces = _read_sets(config)
+    faces, val_faces = sets or _read_sets(config)
     torch.manual_seed(config.seed)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -67,7 +68,9 @@ def build_run(config: Config) -> Run:
     parameters = [p for part in (backbone, head) for p in part.parameters() if p.requires_grad]
 
     precision = hardware.pick_precision(device) if config.precision == "auto" else config.precision
-    batch_size = min(len(faces), config.batch_size or _fitting_batch(config, backbone, head, precision))
+    batch_size = min(
+        len(faces), config.batch_size or _fitting_batch(config, backbone, head, precision)
+    )
     workers = hardware.pick_workers(device) if config.workers is None else config.workers
     steps = config.steps or math.ceil(config.epochs * (len(faces) // batch_size))
     # Linear scaling suits SGD, and the square root Adam.
@@ -140,5 +143,7 @@ def _fitting_batch(
 
 def _build_optimizer(config: Config, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
     if config.optimizer == "sgd":
-        return torch.optim.SGD(parameters, momentum=0.9, weight_decay=config.weight_decay, fused=True)
+        return torch.optim.SGD(
+            parameters, momentum=0.9, weight_decay=config.weight_decay, fused=True
+        )
     return torch.optim.AdamW(parameters, weight_decay=config.weight_decay, fused=True)

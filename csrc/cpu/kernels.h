@@ -7,7 +7,7 @@ namespace angaug::cpu {
 
 // `parts` is the number of threads, each of which owns one range of classes.
 struct Kernels {
-  void (*normals)(uint64_t seed, int64_t count, int64_t width, float* out, int parts);
+  void (*normals)(int64_t seed, int64_t count, int64_t width, float* out, int parts);
   // Writes either `sums`, (parts, B, slots), or `logits`, (B, slots, C); the other is null.
   void (*forward)(const Batch&, Sums* sums, float* logits, int parts);
   void (*finish)(const Batch&, const Sums* sums, int64_t ranges, float* losses, int parts);
@@ -15,8 +15,14 @@ struct Kernels {
   void (*backward)(const Batch&, const Upstream&, float* d_embeddings, float* d_weight, int parts);
 };
 
-namespace avx512 { extern const Kernels kernels; }
-namespace avx2 { extern const Kernels kernels; }
-namespace portable { extern const Kernels kernels; }
+namespace avx512 {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace portable {
+extern const Kernels kernels;
+}
 
 }  // namespace angaug::cpu

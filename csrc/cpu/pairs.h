@@ -36,7 +36,8 @@ ANGAUG_HOT Vec pair_sums(const Exp2& exp2, const float* a, const float* p, int64
   Vec total = {}, moment = {};
   for (int64_t j = 0; j < columns; j += kUnroll * kLanes) {
     Vec x[kUnroll], fraction[kUnroll], power[kUnroll];
-    ANGAUG_EACH(u, kUnroll) x[u] = gain * (load(a + j + u * kLanes) + load(p + j + u * kLanes)) - shift;
+    ANGAUG_EACH(u, kUnroll)
+      x[u] = gain * (load(a + j + u * kLanes) + load(p + j + u * kLanes)) - shift;
     exp2(x, fraction, power);
     ANGAUG_EACH(u, kUnroll) {
       const Vec term = fraction[u] * power[u];
@@ -98,8 +99,7 @@ static void tile_loss_backward(const Batch& batch, const Tile& tile, const Upstr
         exp2(x, fraction, power);
         ANGAUG_EACH(u, kUnroll) d_a[u] = fraction[u] * power[u];
       }
-      ANGAUG_EACH(u, kUnroll)
-        store(gradient + row * kTileStride + j + u * kLanes, d_a[u]);
+      ANGAUG_EACH(u, kUnroll) store(gradient + row * kTileStride + j + u * kLanes, d_a[u]);
     }
 }
 

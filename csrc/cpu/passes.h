@@ -40,12 +40,12 @@ struct Feature {
   float operator[](int64_t d) const { return float(values[d] * factor); }
 };
 
-static void normals(uint64_t seed, int64_t count, int64_t width, float* out, int parts) {
+static void normals(int64_t seed, int64_t count, int64_t width, float* out, int parts) {
   in_parallel(parts, count, [&](int, int64_t begin, int64_t end) {
     for (int64_t k = begin; k < end; ++k)
       for (int64_t d = 0; d < width; d += 4) {
         float four[4];
-        four_normals(seed, uint32_t(k), uint32_t(d / 4), four);
+        four_normals(uint64_t(seed), uint32_t(k), uint32_t(d / 4), four);
         std::copy_n(four, std::min<int64_t>(4, width - d), out + k * width + d);
       }
   });
@@ -162,9 +162,11 @@ static void backward(const Batch& batch, const Upstream& upstream, float* d_embe
       for (int from = 0; from < parts; ++from) {
         for (int64_t d = 0; d < width; d += kPanel) {
           const float* in = d_units[from] + in_panels(row, d, rows);
-          for (int64_t at = 0; at < std::min<int64_t>(kPanel, width - d); ++at) d_u[d + at] += in[at];
+          for (int64_t at = 0; at < std::min<int64_t>(kPanel, width - d); ++at)
+            d_u[d + at] += in[at];
         }
-        for (int64_t k = 0; radials && k < slots; ++k) radial[k] += pair_radial[from][row * slots + k];
+        for (int64_t k = 0; radials && k < slots; ++k)
+          radial[k] += pair_radial[from][row * slots + k];
       }
       row_backward(batch, upstream, row, Units(batch, row, space[part]), radial, d_u, d_w,
                    d_embeddings ? d_embeddings + row * width : nullptr, d_centres[0] + row * width);

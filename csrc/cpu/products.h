@@ -48,7 +48,8 @@ static void transpose_weight(const float* weight, int64_t classes, int64_t width
         ANGAUG_EACH(j, kLanes) square[j] = load(weight + (first + j) * width + d);
       } else {
         ANGAUG_EACH(j, kLanes)
-          square[j] = first + j < classes ? load(weight + (first + j) * width + d, width - d) : Vec{};
+          square[j] =
+              first + j < classes ? load(weight + (first + j) * width + d, width - d) : Vec{};
       }
       transpose(square);
       ANGAUG_EACH(j, kLanes) {

@@ -64,9 +64,7 @@ static void row_backward(const Batch& batch, const Upstream& upstream, int64_t r
   const bool augmented = batch.augmented(row);
   std::fill(d_w, d_w + width, 0.0);
   Pull all = {0, 0};
-  // Of the ranges that share the classes, the one with the label applies the loss's radial part.
-  const int64_t pairs = upstream.logits ? batch.slots() : batch.owns(row) ? batch.pairs(row) : 0;
-  for (int64_t k = 0; k < pairs; ++k) {
+  for (int64_t k = 0, pairs = pulling_pairs(batch, upstream, row); k < pairs; ++k) {
     const int64_t pair = row * batch.slots() + k;
     Pull pull;
     if (upstream.logits) {

@@ -70,8 +70,10 @@ class Exp2 {
 
  public:
   explicit Exp2(float factor)
-      : c0(splat(factor * 0.999999261f)), c1(splat(factor * 0.693121815f)),
-        c2(splat(factor * 0.240247448f)), c3(splat(factor * 0.0559178601f)),
+      : c0(splat(factor * 0.999999261f)),
+        c1(splat(factor * 0.693121815f)),
+        c2(splat(factor * 0.240247448f)),
+        c3(splat(factor * 0.0559178601f)),
         c4(splat(factor * 0.00957010256f)) {
     // Gives exactly 0. Volatile, because gcc makes a maximum with a constant two instructions.
     static const volatile float lowest = -127.f;

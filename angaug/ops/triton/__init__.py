@@ -1,0 +1,1 @@
+"""The kernels of csrc/cuda in Triton, under the same names."""
