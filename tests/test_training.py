@@ -100,7 +100,7 @@ def test_a_set_smaller_than_the_batch_with_no_normal_identity(drawn, tmp_path, c
 
 @pytest.mark.parametrize("pushed", [True, False])
 def test_a_collapse_is_reported_and_the_default_avoids_it(tmp_path, capsys, pushed):
-    flags = "--method combined --scale 64 --m2 0.8 --m3 0 --lr 0.05 --steps 60 --batch-size 32"
+    flags = "--method combined --scale 16 --m2 1.2 --m3 0 --lr 0.02 --steps 200 --batch-size 32"
     flags += " --no-val-untrained --output-bias" if pushed else " --no-val-untrained"
     assert main(["train", "--out", str(tmp_path), *flags.split()]) == 0
     assert summary(tmp_path)["collapsed"] == pushed

@@ -20,7 +20,7 @@ from angaug.training.run import Run
 FORMAT_VERSION = 1
 SCORES = {"tar@far=0.01": "TAR at FAR 1e-2", "tar@far=0.001": "TAR at FAR 1e-3", "rank1": "rank-1"}
 # The mean cosine between embeddings and all centres is near 0 in a sound run.
-_COLLAPSED = -0.5
+_COLLAPSED = -0.3
 _SOURCES = {
     "normal": "Σ is learnt from the normal identities",
     "given": "no identity is normal, so Σ is the one given",
