@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pybind11
+from filelock import FileLock
 
 ROOT = Path(__file__).parent.parent
 CSRC = ROOT / "csrc"
@@ -22,8 +23,10 @@ def build(name, sources, *flags):
     files = sorted([*CSRC.rglob("*.*"), *SHIM.glob("*.*")])
     state = hashlib.sha256(repr((sources, flags, [f.read_bytes() for f in files])).encode())
     output = ROOT / "build" / "tests" / state.hexdigest()[:16] / name
-    if not output.exists():
-        output.parent.mkdir(parents=True, exist_ok=True)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{output}.lock"):
+        if output.exists():
+            return output
         command = [
             COMPILER,
             "-std=c++17",

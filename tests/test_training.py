@@ -10,6 +10,7 @@ import pytest
 import torch
 from builds import ROOT
 
+from angaug import margin_logits
 from angaug.cli import main
 from angaug.training import loop
 from angaug.training.checkpoint import load_checkpoint
@@ -73,7 +74,9 @@ def test_the_seed_alone_decides_the_weights(drawn, trained, tmp_path):
 
 
 def test_resnet50_loss_falls_on_a_few_batches(drawn):
-    run = build_run(make_config({"data": drawn / "train", "batch_size": 4, "steps": 1000}))
+    run = build_run(
+        make_config({"data": drawn / "train", "batch_size": 4, "steps": 1000, "workers": 0})
+    )
     batches = list(run.loader.batches([np.array([0, 30, 48, 53]), np.array([1, 31, 56, 60])]))
     losses = [loop.train_step(run, batches[step % 2])[0].item() for step in range(8)]
     assert sum(losses[-2:]) < 0.8 * sum(losses[:2])
@@ -98,13 +101,25 @@ def test_a_set_smaller_than_the_batch_with_no_normal_identity(drawn, tmp_path, c
     assert summary(tmp_path)["config"]["batch_size"] == 64
 
 
-@pytest.mark.parametrize("pushed", [True, False])
-def test_a_collapse_is_reported_and_the_default_avoids_it(tmp_path, capsys, pushed):
-    flags = "--method combined --scale 16 --m2 1.2 --m3 0 --lr 0.02 --steps 200 --batch-size 32"
-    flags += " --no-val-untrained --output-bias" if pushed else " --no-val-untrained"
+@pytest.mark.parametrize(("warmup", "collapses"), [("0", True), ("0.3", False)])
+def test_a_collapse_is_reported_and_its_remedy_works(tmp_path, capsys, warmup, collapses):
+    flags = "--method combined --scale 32 --m2 0.9 --m3 0 --lr 0.01 --steps 300 --batch-size 32"
+    flags += f" --no-val-untrained --val-every 9 --device cpu --margin-warmup {warmup}"
     assert main(["train", "--out", str(tmp_path), *flags.split()]) == 0
-    assert summary(tmp_path)["collapsed"] == pushed
-    assert ("drop --output-bias, lower --scale" in capsys.readouterr().err) == pushed
+    assert summary(tmp_path)["collapsed"] == collapses
+    assert ("raise --margin-warmup" in capsys.readouterr().err) == collapses
+    assert abs(metrics(tmp_path)[0]["label_cosine"]) < 0.05  # an untrained model's
+
+
+def test_the_margins_warm_up_keeps_its_cost_at_a_right_angle(drawn):
+    run = build_run(
+        make_config({"data": drawn / "train", "recipe": "cpu", "steps": 100, "m1": 1.2})
+    )
+    margins = [run.margin() for run.step in (0, 5, 10)]
+    assert [(each.m1, each.m2) for each in margins] == [(1, 0), (1.1, 0.15), (1.2, 0.3)]
+    inputs = torch.eye(2)[:1], torch.eye(2), torch.tensor([1])
+    first, *rest = (margin_logits(*inputs, margin=each) for each in margins)
+    torch.testing.assert_close(rest, [first, first])
 
 
 def test_divergence_stops_the_run_and_spares_the_checkpoint(drawn, tmp_path, monkeypatch, capsys):

@@ -24,6 +24,6 @@ def output_norm(dim: int) -> nn.BatchNorm1d:
 
     An angular margin costs least at θ = π. With a bias to learn, a young network can lower its loss
     by turning every embedding one way and every centre the other, and then learns nothing.
-    Embeddings whose mean is 0 cannot all turn one way.
+    Embeddings whose mean is 0 cannot do that as easily.
     """
     return nn.BatchNorm1d(dim).requires_grad_(False)

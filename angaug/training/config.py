@@ -61,6 +61,9 @@ class Config:
     m1: float = _setting(Margin.m1, "multiplies the label's angle")
     m2: float = _setting(Margin.m2, "radians added to the label's angle")
     m3: float = _setting(Margin.m3, "subtracted from the label's cosine")
+    margin_warmup: float = _setting(
+        0.1, "share of the run over which m1 and m2 come in, against collapse", least=0, most=1
+    )
     count: int = _setting(60, "M, the draws a step", least=1, most=65536)
     strength: float = _setting(1.0, "λ0, the draws' strength at the last step", least=0)
     rate: float = _setting(0.05, "α, the share of Σ that a batch replaces", above=0, most=1)

@@ -57,9 +57,15 @@ def train_step(run: Run, batch: Decoded) -> StepResult:
     images = run.augment(to_input(pixels), torch.Generator().manual_seed(seed))
     labels = torch.from_numpy(run.faces.labels[batch.indices.numpy()]).to(device, non_blocking=True)
 
+    run.head.margin = run.margin()
     with torch.autocast(device.type, DTYPES[config.precision], enabled=config.precision != "fp32"):
         embeddings = run.backbone(images.contiguous(memory_format=torch.channels_last))
         loss = run.head(embeddings, labels, progress=(run.step + 1) / run.steps)
+    with torch.no_grad():  # before the update, which moves each centre towards this very batch
+        units = F.normalize(embeddings.float())
+        cosine = F.cosine_similarity(units, run.head.weight[labels]).mean()
+        result = torch.cat([loss[None], cosine[None], units.mean(0)])
+
     run.scaler.scale(loss).backward()
     run.scaler.unscale_(run.optimizer)
     torch.nn.utils.clip_grad_norm_(run.backbone.parameters(), config.clip)
@@ -68,11 +74,7 @@ def train_step(run: Run, batch: Decoded) -> StepResult:
     run.scaler.step(run.optimizer)
     run.scaler.update()
     run.optimizer.zero_grad()
-
-    with torch.no_grad():
-        units = F.normalize(embeddings.float())
-        cosine = F.cosine_similarity(units, run.head.weight[labels]).mean()
-        return torch.cat([loss[None], cosine[None], units.mean(0)])
+    return result
 
 
 @torch.no_grad()

@@ -104,7 +104,8 @@ class Report:
         return (
             "warning: the model has collapsed. The embeddings point away from every centre (mean "
             f"cosine {self.history[-1]['mean_cosine']:.2f}), so the loss falls while nothing is "
-            f"learnt. To prevent it, {bias}lower --scale, or move margin from --m2 to --m3."
+            f"learnt. To prevent it, {bias}raise --margin-warmup, move margin from --m2 to --m3, "
+            "or lower --scale."
         )
 
 

@@ -16,6 +16,7 @@ from angaug.errors import InputError
 from angaug.heads.augmented import AugmentedMarginHead
 from angaug.models import BACKBONES
 from angaug.models.backbone import Backbone
+from angaug.ops.values import Margin
 from angaug.training import hardware
 from angaug.training.config import Config
 
@@ -44,6 +45,20 @@ class Run:
     def steps_per_epoch(self) -> int:
         return len(self.faces) // self.batch_size
 
+    def margin(self) -> Margin:
+        """For the step about to be taken.
+
+        m1 and m2 cost least at θ = π, which draws a young network into collapse. So m3, which costs
+        the same everywhere, stands in for them at first, at their cost for a random embedding.
+        """
+        final, warmup = self.config.margin, self.config.margin_warmup * self.steps
+        if self.step >= warmup:
+            return final
+        share = self.step / warmup
+        m1, m2 = 1 + share * (final.m1 - 1), share * final.m2
+        m3 = final.m3 + _cost_at_right_angle(final.m1, final.m2) - _cost_at_right_angle(m1, m2)
+        return Margin(final.scale, m1, m2, max(0.0, m3))
+
     def learning_rate(self) -> float:
         """For the step about to be taken."""
         config, progress = self.config, self.step / self.steps
@@ -51,6 +66,11 @@ class Run:
         if config.schedule == "cosine":
             return self.peak_lr * rise * (1 + math.cos(math.pi * progress)) / 2
         return self.peak_lr * rise * 0.1 ** ((progress >= 5 / 8) + (progress >= 7 / 8))
+
+
+def _cost_at_right_angle(m1: float, m2: float) -> float:
+    turns, rest = divmod(m1 * math.pi / 2 + m2, math.pi)
+    return 2 * turns - math.cos(rest)
 
 
 def build_run(config: Config, sets: tuple[Faces, Faces | None] | None = None) -> Run:
