@@ -3,28 +3,28 @@
 import argparse
 import dataclasses
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
+import cv2
 import torch
 
-from angaug.data.folder import ImageFiles, find_images
-from angaug.data.loader import Loader
+from angaug import commands
+from angaug.data.align_folder import align_folder
 from angaug.errors import InputError, TrainingError
-from angaug.evaluation.embedding import embed
-from angaug.files import replacing
-from angaug.info import print_info
 from angaug.ops.selection import BackendUnavailable
 from angaug.training import hardware
-from angaug.training.checkpoint import load_backbone
-from angaug.training.config import RECIPES, Config, kind_of, make_config
-from angaug.training.loop import train
+from angaug.training.config import RECIPES, Config, kind_of
+
+_RUNNING = ["device", "workers", "assume_aligned"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(argv))
     hardware.keep_freed_memory()
+    cv2.utils.logging.setLogLevel(
+        cv2.utils.logging.LOG_LEVEL_SILENT
+    )  # we name bad images ourselves
     try:
         options.pop("command")(**options)
     except (InputError, TrainingError, BackendUnavailable, OSError) as error:
@@ -46,31 +46,61 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="angaug", description="Face recognition on long-tailed data."
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    about = "train a model; with no --data, on drawn faces"
-    command = commands.add_parser("train", help=about, description=about)
-    command.set_defaults(command=_train)
-    command.add_argument("--config", type=Path, metavar="FILE", help="settings, as TOML or JSON")
-    _add_settings(command, [field.name for field in dataclasses.fields(Config)])
+    def command(
+        name: str,
+        action: Callable[..., None],
+        about: str,
+        settings: Sequence[str] = (),
+        **paths: str,
+    ) -> Callable[..., object]:
+        """`paths` are its positional arguments. Returns the way to add more."""
+        subparser = subparsers.add_parser(name, help=about, description=about)
+        subparser.set_defaults(command=action)
+        for key, help in paths.items():
+            subparser.add_argument(key, type=Path, metavar=key.upper(), help=help)
+        _add_settings(subparser, settings)
+        return subparser.add_argument
+
+    run = "a run folder, an angaug or arcface_torch checkpoint, or an ONNX file"
+    everything = [field.name for field in dataclasses.fields(Config)]
+    add = command("train", commands.train, "train a model; with no --data, the demo", everything)
+    add("--config", type=Path, metavar="FILE", help="settings, as TOML or JSON")
+
+    about = "score a model on a benchmark or on your own faces"
+    add = command("eval", commands.evaluate, about, [*_RUNNING, "detector"], run=run)
+    add("--data", type=Path, required=True, help="identity folders, a .bin, a list, or a benchmark")
+    add("--pairs", type=Path, metavar="FILE", help="a list of pairs among the images in --data")
+    add("--json", dest="as_json", action="store_true", help="print JSON in place of the table")
+    add("--plots", type=Path, metavar="FOLDER", help="for the ROC and CMC (default: RUN/eval)")
 
     about = "write the embedding of every image under a folder"
-    command = commands.add_parser("embed", help=about, description=about)
-    command.set_defaults(command=_embed)
-    command.add_argument("run", type=Path, metavar="RUN", help="a run folder or its checkpoint")
-    command.add_argument("folder", type=Path, metavar="FOLDER", help="aligned face crops")
-    command.add_argument("--out", type=Path, required=True, metavar="X.npz", help="where to write")
-    command.add_argument("--batch-size", type=int, default=64, metavar="N", help="default: 64")
-    _add_settings(command, ["device", "workers", "assume_aligned"])
+    add = command("embed", commands.embed, about, _RUNNING, run=run, folder="aligned face crops")
+    add("--out", type=Path, required=True, metavar="X.npz", help="where to write")
+    add("--no-mirror", dest="mirror", action="store_false", help="do not add the mirror image's")
+
+    add = command("export", commands.export, "write the model as ONNX", run="a run or a checkpoint")
+    add("--out", type=Path, required=True, metavar="X.onnx", help="where to write")
+
+    about = "crop the face in each photo to ArcFace's 112x112"
+    add = command(
+        "align", align_folder, about, ["detector"], source="photos", target="for the crops"
+    )
+    add("--landmarks", type=Path, metavar="FILE", help="five points a photo, in place of detecting")
+    add("--keep-faceless", action="store_true", help="crop the middle of a photo with no face")
+
+    about, settings = "show a set's long tail and its problems", ["rare_threshold", "image_root"]
+    add = command("inspect", commands.inspect, about, settings, data="as for train --data")
+    add("--out", type=Path, metavar="X.png", help="the plot (default: under runs/)")
+    add("--sample", type=int, metavar="N", help="read only about this many images")
 
     about = "show the device and the back ends, and check each against the reference"
-    command = commands.add_parser("info", help=about, description=about)
-    command.set_defaults(command=_info)
-    _add_settings(command, ["device"])
+    command("info", commands.info, about, ["device"])
     return parser
 
 
-def _add_settings(parser: argparse.ArgumentParser, names: list[str]) -> None:
+def _add_settings(parser: argparse.ArgumentParser, names: Sequence[str]) -> None:
     for field in dataclasses.fields(Config):
         if field.name not in names:
             continue
@@ -90,31 +120,3 @@ def _add_settings(parser: argparse.ArgumentParser, names: list[str]) -> None:
                 default=argparse.SUPPRESS,
                 help=help,
             )
-
-
-def _train(config: Path | None, **flags: object) -> None:
-    train(make_config(flags, config))
-
-
-def _embed(run: Path, folder: Path, out: Path, batch_size: int, **flags: object) -> None:
-    config = make_config(flags)
-    if out.suffix.lower() != ".npz":
-        raise InputError(f"--out must end in .npz, got {out}")
-    if batch_size < 1:
-        raise InputError(f"--batch-size must be at least 1, got {batch_size}")
-    device = hardware.pick_device(config.device)
-    backbone, images = load_backbone(run, device), ImageFiles(folder, find_images(folder))
-    workers = hardware.pick_workers(device) if config.workers is None else config.workers
-    loader = Loader(images, backbone.side, workers=workers, assume_aligned=config.assume_aligned)
-    loader.check()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(out) as file:
-        embeddings, indices = embed(backbone, loader, batch_size)
-        np.savez(file, paths=np.array([images.path(i) for i in indices]), embeddings=embeddings)
-    left_out = f"; left out {len(loader.unreadable)} unreadable" if loader.unreadable else ""
-    print(f"Wrote {len(indices):,} embeddings to {out}{left_out}")
-
-
-def _info(device: str = "auto") -> None:
-    if wrong := print_info(hardware.pick_device(device)):
-        raise BackendUnavailable(f"do not use {' or '.join(wrong)} on this machine")

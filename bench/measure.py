@@ -14,7 +14,7 @@ Step = Callable[[], object]
 _LINUX = Path("/proc/self/clear_refs").exists()
 
 
-def _proc_bytes(file: str, key: str) -> int:
+def proc_bytes(file: str, key: str) -> int:
     return 1024 * int(re.findall(rf"{key}:\s+(\d+)", Path("/proc", file).read_text())[0])
 
 
@@ -27,7 +27,7 @@ def memory_limit(device: torch.device) -> Iterator[None]:
     import resource
 
     before = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = _proc_bytes("self/status", "VmData") + _proc_bytes("meminfo", "MemAvailable") * 4 // 5
+    limit = proc_bytes("self/status", "VmData") + proc_bytes("meminfo", "MemAvailable") * 4 // 5
     if before[0] == resource.RLIM_INFINITY or limit < before[0]:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
     try:
@@ -48,9 +48,9 @@ def peak_mib(step: Step, device: torch.device) -> float | None:
         return None
     ctypes.CDLL(None).malloc_trim(0)  # or memory that malloc kept would be reused unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = _proc_bytes("self/status", "VmRSS")
+    before = proc_bytes("self/status", "VmRSS")
     result = step()
-    peak = _proc_bytes("self/status", "VmHWM")
+    peak = proc_bytes("self/status", "VmHWM")
     del result
     return (peak - before) / 2**20
 

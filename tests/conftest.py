@@ -10,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from angaug import _native
+from angaug.cli import main
 from angaug.data.demo import demo_sets
 from angaug.ops import selection
 from angaug.ops.cpu import CpuBackend
@@ -115,3 +116,28 @@ def drawn(tmp_path_factory):
                 path = folder / f"{index}.{'png' if index % 2 else 'jpg'}"
                 cv2.imwrite(str(path), faces.images.pixels(index)[..., ::-1])
     return root
+
+
+@pytest.fixture(scope="session")
+def trained(drawn, tmp_path_factory):
+    """A short run of the small network on `drawn`."""
+    out = tmp_path_factory.mktemp("runs") / "run"
+    flags = ["--data", drawn / "train", "--val", drawn / "val", "--out", out, "--device", "cpu"]
+    assert (
+        main(["train", *map(str, flags), *["--recipe", "cpu", "--batch-size", "16", "--steps", "12"]]) == 0
+    )
+    return out
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs `angaug`, in a scratch folder. Returns what it printed: to stderr, if it `fails`."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        status, shown = main(list(map(str, arguments))), capsys.readouterr()
+        assert status == fails, shown.err
+        return shown.err if fails else shown.out
+
+    return run

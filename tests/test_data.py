@@ -110,7 +110,9 @@ def test_many_damaged_images_stop_the_run(tmp_path):
 def test_an_unaligned_photo_is_refused_unless_asked_for(tmp_path, workers):
     write(tmp_path, "ann/large.jpg", size=(224, 224))
     write(tmp_path, "ann/photo.jpg", size=(250, 250))
-    with pytest.raises(InputError, match=r"^\S*photo.jpg is 250x250.*112x112.*--assume-aligned"):
+    with pytest.raises(
+        InputError, match=r"^\S*photo.jpg is 250x250.*112x112.*angaug align.*--assume-aligned"
+    ):
         everything(tmp_path, workers=workers)
     assert everything(tmp_path, assume_aligned=True)[1][0].pixels.shape == (2, 112, 112, 3)
 

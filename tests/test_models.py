@@ -6,11 +6,13 @@ from angaug.data.images import resize, to_input
 from angaug.models import BACKBONES
 
 
-def test_resnet50_has_arcface_torchs_state_dict(shared):
-    lines = (shared / "samples/models/iresnet50_state_dict.tsv").read_text().splitlines()
+@pytest.mark.parametrize("name", ["resnet18", "resnet50", "resnet100", "mobilefacenet"])
+def test_the_state_dict_is_arcface_torchs(shared, name):
+    file = shared / f"samples/models/{name.replace('resnet', 'iresnet')}_state_dict.tsv"
+    lines = file.read_text().splitlines()
     ours = [
         f"{key}\t{','.join(map(str, value.shape))}\t{str(value.dtype).removeprefix('torch.')}"
-        for key, value in BACKBONES["resnet50"](512, 0).state_dict().items()
+        for key, value in BACKBONES[name](512, 0).state_dict().items()
     ]
     assert ours == lines
 

@@ -12,8 +12,9 @@ from builds import ROOT
 
 from angaug import margin_logits
 from angaug.cli import main
+from angaug.evaluation.all_pairs import all_pairs
+from angaug.models.loading import load_checkpoint
 from angaug.training import loop
-from angaug.training.checkpoint import load_checkpoint
 from angaug.training.config import make_config
 from angaug.training.run import build_run
 
@@ -31,13 +32,6 @@ def summary(run):
     return json.loads((run / "summary.json").read_text())
 
 
-@pytest.fixture(scope="module")
-def trained(drawn, tmp_path_factory):
-    out = tmp_path_factory.mktemp("runs") / "run"
-    assert train(drawn, out, "--val", drawn / "val", "--steps", 12) == 0
-    return out
-
-
 def test_the_demo_learns(tmp_path):
     command = [sys.executable, ROOT / "train.py", "--epochs", "3"]
     shown = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
@@ -49,7 +43,7 @@ def test_the_demo_learns(tmp_path):
 
 def test_what_a_run_leaves(trained):
     names = {"checkpoint.pt", "metrics.jsonl", "summary.json", "curves.png"}
-    assert {path.name for path in trained.iterdir()} == names
+    assert {path.name for path in trained.iterdir() if path.is_file()} == names
     result, last = summary(trained), metrics(trained)[-1]
     assert result["data"]["normal"] == {"identities": 2, "images": 46}
     assert result["data"]["rare"] == {"identities": 7, "images": 18}
@@ -165,11 +159,11 @@ def test_a_run_is_never_overwritten(drawn, trained, capsys):
 def test_embed_gives_what_validation_scored(drawn, trained, tmp_path):
     folder, out = shutil.copytree(drawn / "val", tmp_path / "faces"), tmp_path / "new" / "x.npz"
     (folder / "broken.jpg").write_bytes(b"")
-    assert main(["embed", str(trained), str(folder), "--out", str(out), "--batch-size", "1"]) == 0
+    assert main(["embed", str(trained), str(folder), "--out", str(out)]) == 0
     paths, embeddings = np.load(out)["paths"], np.load(out)["embeddings"]
     assert len(paths) == 24 and all((drawn / "val" / path).is_file() for path in paths)
     np.testing.assert_allclose(np.linalg.norm(embeddings, axis=1), 1, rtol=1e-5)
-    scores = loop.all_pairs(embeddings, np.arange(24) // 4)
+    scores = all_pairs(embeddings, np.arange(24) // 4).values()
     assert scores == {key: summary(trained)[key] for key in scores}
 
 

@@ -84,8 +84,8 @@ class Loader(Dataset[Decoded]):
         if not (self.assume_aligned or could_be_aligned(pixels)):
             raise InputError(
                 f"{self.images.name(index)} is {pixels.shape[1]}x{pixels.shape[0]}, but aligned "
-                f"face crops are {SIDE}x{SIDE}, and other images give a worse model. Align them "
-                "first, or pass --assume-aligned to have them resized as they are"
+                f"face crops are {SIDE}x{SIDE}, and other images give a worse model. Run "
+                "`angaug align SRC DST` first, or pass --assume-aligned to resize them as they are"
             )
         pixels = resize(pixels, self.side)
         if self._cache is not None:
@@ -115,7 +115,7 @@ def _one_thread(worker: int) -> None:
 
 
 def in_order(images: int, batch_size: int) -> list[Indices]:
-    return np.split(np.arange(images), range(batch_size, images, batch_size))
+    return [np.arange(at, min(at + batch_size, images)) for at in range(0, images, batch_size)]
 
 
 def shuffled(images: int, batch_size: int, seed: int, steps: range) -> Iterator[Indices]:

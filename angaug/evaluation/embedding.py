@@ -1,35 +1,101 @@
-"""Running a backbone over a set of images."""
+"""Running a backbone over images."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from angaug.data.images import to_input
-from angaug.data.loader import Indices, Loader, in_order
+from angaug.data.faces import Images
+from angaug.data.images import SIDE, Pixels, UnreadableImage, decode, to_input
+from angaug.data.loader import Loader, in_order
+from angaug.errors import InputError
 from angaug.models.backbone import Backbone
+from angaug.models.loading import load_backbone
+
+Vectors = NDArray[np.float32]  # (N, D)
+Mask = NDArray[np.bool_]
 
 
 @torch.inference_mode()
 def embed(
-    backbone: Backbone, loader: Loader, batch_size: int = 64
-) -> tuple[NDArray[np.float32], Indices]:
-    """Unit embeddings, each from an image and its mirror, and which images were readable."""
-    device, was_training = next(backbone.parameters()).device, backbone.training
-    total, done = len(loader.images), 0
-    embeddings = np.empty((total, backbone.features.num_features), np.float32)
-    indices = np.empty(total, np.int64)
+    backbone: Backbone, loader: Loader, *, mirror: bool = True, batch_size: int = 64
+) -> tuple[Vectors, Mask]:
+    """Raw embeddings, each added to its mirror image's, and which images were readable.
+
+    The row of an unreadable image is zero.
+    """
+    device = next((each.device for each in backbone.parameters()), torch.device("cpu"))
+    total, was_training = len(loader.images), backbone.training
+    vectors, readable = np.zeros((total, backbone.dim), np.float32), np.zeros(total, bool)
     backbone.eval()
-    with tqdm(total=total, desc="embedding", unit="image", leave=False, delay=3) as bar:
+    with tqdm(total=total, desc="embedding", unit=" images", leave=False, delay=3) as bar:
         for batch in loader.batches(in_order(total, batch_size), pin=device.type == "cuda"):
-            images, end = to_input(batch.pixels.to(device)), done + len(batch.indices)
-            both = backbone(images) + backbone(images.flip(3))
-            embeddings[done:end], indices[done:end] = (
-                F.normalize(both).cpu().numpy(),
-                batch.indices.numpy(),
-            )
-            bar.update(end - done)
-            done = end
+            if not len(indices := batch.indices.numpy()):
+                continue
+            images = to_input(batch.pixels.to(device))
+            output = backbone(images) + backbone(images.flip(3)) if mirror else backbone(images)
+            vectors[indices], readable[indices] = output.cpu().numpy(), True
+            if not np.isfinite(vectors[indices]).all():
+                raise InputError("the model gives embeddings that are not finite")
+            bar.update(len(indices))
     backbone.train(was_training)
-    return embeddings[:done], indices[:done]
+    return vectors, readable
+
+
+def normalise(vectors: Vectors) -> Vectors:
+    """In place, since there may be a million."""
+    vectors /= np.maximum(np.sqrt(np.einsum("nd,nd->n", vectors, vectors)), 1e-12)[:, None]
+    return vectors
+
+
+class _Given(Images):
+    def __init__(self, items: Sequence[Any]) -> None:
+        self.items = items
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def name(self, index: int) -> str:
+        item = self.items[index]
+        return str(item) if isinstance(item, str | os.PathLike) else f"image {index}"
+
+    def pixels(self, index: int) -> Pixels:
+        item = self.items[index]
+        if isinstance(item, str | os.PathLike):
+            try:
+                return decode(Path(item).read_bytes())
+            except UnreadableImage as error:  # leaving it out would shift the rows after it
+                raise InputError(f"{item}: {error}") from None
+        pixels = np.asarray(item.convert("RGB") if hasattr(item, "convert") else item)
+        if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3:
+            raise InputError(
+                f"image {index} must be (height, width, 3) uint8 RGB, "
+                f"got {pixels.shape} {pixels.dtype}"
+            )
+        return pixels
+
+
+class Embedder:
+    """Aligned faces to unit embeddings, whose dot product is the faces' cosine similarity.
+
+    `backbone` is the torch module, from (B, 3, 112, 112) RGB in [-1, 1] to raw embeddings.
+    """
+
+    def __init__(self, run: str | os.PathLike[str], device: str | torch.device = "cpu") -> None:
+        self.backbone = load_backbone(Path(run)).to(device)
+
+    def __call__(
+        self, images: Any, *, mirror: bool = True, assume_aligned: bool = False
+    ) -> Vectors:
+        """(N, D) for a sequence of paths, PIL images or RGB arrays, and (D,) for one of them."""
+        single = isinstance(images, str | os.PathLike) or hasattr(images, "convert")
+        single = single or getattr(images, "ndim", None) == 3
+        given = _Given([images] if single else list(images))
+        loader = Loader(given, SIDE, assume_aligned=assume_aligned)
+        units = normalise(embed(self.backbone, loader, mirror=mirror)[0])
+        return units[0] if single else units

@@ -1,5 +1,8 @@
 """What the trainer needs of a backbone."""
 
+from typing import Self
+
+import torch
 from torch import nn
 
 from angaug.data.images import SIDE
@@ -11,12 +14,22 @@ class Backbone(nn.Module):
     Attributes:
         side: the resolution that it works at. It takes images of this size as well.
         image_mib: the memory that training holds for one image, in float32.
-        features: its last layer, from `output_norm`.
     """
 
     side = SIDE
     image_mib: float
-    features: nn.BatchNorm1d
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.dim = dim
+
+    def learn_output_bias(self) -> None:
+        *_, last = (each for each in self.modules() if isinstance(each, nn.BatchNorm1d))
+        last.bias.requires_grad_()
+
+    def channels_last(self) -> Self:
+        """The layout in which convolutions are fastest, on CPUs and with tensor cores."""
+        return self.to(memory_format=torch.channels_last)
 
 
 def output_norm(dim: int) -> nn.BatchNorm1d:

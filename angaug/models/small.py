@@ -16,7 +16,7 @@ class SmallNet(Backbone):
     image_mib = 0.28
 
     def __init__(self, dim: int, dropout: float) -> None:
-        super().__init__()
+        super().__init__(dim)
         # Widths are multiples of 16: with others, batch norm's threads share cache lines.
         self.body = nn.Sequential(
             *_unit(3, 16, 2),  # 28×28

@@ -43,8 +43,11 @@ RECIPES: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    data: Path | None = _setting(None, "training faces, a folder per identity; else the demo's")
-    val: Path | None = _setting(None, "faces of other identities, to validate on")
+    data: Path | None = _setting(None, "a folder per identity, train.rec, or a `path label` list")
+    image_root: Path | None = _setting(None, "the folder that a list's paths start from")
+    val: Path | None = _setting(None, "anything that `angaug eval --data` takes")
+    val_pairs: Path | None = _setting(None, "a list of pairs among the images in --val")
+    detector: Path | None = _setting(None, "YuNet's ONNX file; else it is fetched when needed")
     out: Path | None = _setting(None, "the run folder; else a new one under runs/")
     recipe: str = _setting("resnet50", "the defaults to start from", choices=tuple(RECIPES))
     method: str = _setting(
@@ -154,6 +157,8 @@ def make_config(flags: dict[str, Any], file: Path | None = None) -> Config:
     config = Config(**(RECIPES.get(str(recipe), {}) | given))
     if config.val and not config.data:
         raise InputError("--val needs --data; the demo has a validation set of its own")
+    if config.val_pairs and not config.val:
+        raise InputError("--val-pairs needs --val, the folder of its images")
     return config
 
 

@@ -1,13 +1,13 @@
 """The settings that depend on the machine: device, precision, batch size and workers."""
 
 import ctypes
-import os
 import platform
 import re
 from pathlib import Path
 
 import torch
 
+from angaug.data.parallel import cores
 from angaug.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -56,8 +56,7 @@ def pick_batch_size(device: torch.device, image_mib: float, fixed_mib: float) ->
 
 def pick_workers(device: torch.device) -> int:
     """On a CPU, workers would only take cores from the network."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return 0 if device.type == "cpu" else min(8, (cores or 1) - 1)
+    return 0 if device.type == "cpu" else min(8, cores() - 1)
 
 
 def keep_freed_memory() -> None:

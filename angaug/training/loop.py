@@ -10,7 +10,6 @@ from torch import Tensor
 
 from angaug.data.images import to_input
 from angaug.data.loader import Decoded, shuffled
-from angaug.evaluation.all_pairs import all_pairs
 from angaug.evaluation.embedding import embed
 from angaug.training.checkpoint import diverged, save_checkpoint
 from angaug.training.config import Config
@@ -27,7 +26,7 @@ def train(config: Config) -> dict[str, Any]:
     recent: list[StepResult] = []
     with Report(run) as report:
         if config.val_untrained:
-            report.log(validate(run))
+            report.log({}, validate(run))
         for batch in run.loader.batches(order, pin=run.device.type == "cuda"):
             if len(batch.indices) > 1:  # batch norm needs two
                 recent.append(train_step(run, batch))
@@ -41,8 +40,7 @@ def train(config: Config) -> dict[str, Any]:
                     raise diverged(run, report.folder)
                 if milestone:
                     save_checkpoint(run, report.folder)
-                    metrics |= validate(run)
-                report.log(metrics)
+                report.log(metrics, validate(run) if milestone else {})
         return report.finish()
 
 
@@ -96,8 +94,8 @@ def measure(run: Run, recent: list[StepResult]) -> dict[str, float]:
     return metrics
 
 
-def validate(run: Run) -> dict[str, Any]:
-    if run.val_faces is None or run.val_loader is None:
+def validate(run: Run) -> dict[str, float | None]:
+    if run.benchmark is None or run.val_loader is None:
         return {}
-    embeddings, indices = embed(run.backbone, run.val_loader)
-    return all_pairs(embeddings, run.val_faces.labels[indices])
+    embedded = embed(run.backbone, run.val_loader, mirror=run.benchmark.mirror)
+    return run.benchmark.score(*embedded).values()

@@ -10,15 +10,16 @@ from typing import Any, Self
 import torch
 from tqdm import tqdm
 
+from angaug.data.inspection import describe_long_tail, long_tail
 from angaug.errors import InputError
+from angaug.evaluation.results import label
 from angaug.files import replacing
+from angaug.models.loading import CHECKPOINT
 from angaug.ops.selection import choose
-from angaug.training import checkpoint
 from angaug.training.plots import plot_curves
 from angaug.training.run import Run
 
 FORMAT_VERSION = 1
-SCORES = {"tar@far=0.01": "TAR at FAR 1e-2", "tar@far=0.001": "TAR at FAR 1e-3", "rank1": "rank-1"}
 # The mean cosine between embeddings and all centres is near 0 in a sound run.
 _COLLAPSED = -0.3
 _SOURCES = {
@@ -33,8 +34,10 @@ class Report:
         self.run, self.backend = run, _describe_backend(run)
         self.folder = _make_folder(run.config.out, run.config.recipe)
         self.history: list[dict[str, Any]] = []
+        self.scores: dict[str, float | None] = {}
         self.collapsed, self.started = False, time.monotonic()
         print(_banner(run, self.backend, self.folder), flush=True)
+        _warn_of_shared_identities(run)
         self.bar = tqdm(
             total=run.steps * run.batch_size,
             unit=" images",
@@ -53,10 +56,10 @@ class Report:
     def advance(self, images: int) -> None:
         self.bar.update(images)
 
-    def log(self, metrics: dict[str, Any]) -> None:
+    def log(self, metrics: dict[str, float], scores: dict[str, float | None]) -> None:
         run = self.run
-        row = {"step": run.step, "epoch": run.step / run.steps_per_epoch}
-        row |= {"seconds": round(time.monotonic() - self.started, 2), **metrics}
+        row: dict[str, Any] = {"step": run.step, "epoch": run.step / run.steps_per_epoch}
+        row |= {"seconds": round(time.monotonic() - self.started, 2), **metrics, **scores}
         self.history.append(row)
         with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
@@ -66,24 +69,30 @@ class Report:
             was_collapsed, self.collapsed = self.collapsed, row["mean_cosine"] < _COLLAPSED
             if self.collapsed and not was_collapsed:
                 tqdm.write(self._collapse_warning(), file=sys.stderr)
-        if "rank1" in row:
-            tqdm.write(f"epoch {row['epoch']:5.1f}  {_scores(row)}")
+        if scores:
+            self.scores = scores
+            shown = [
+                f"{label(key)} {value:.1%}" for key, value in scores.items() if value is not None
+            ]
+            tqdm.write(
+                f"epoch {row['epoch']:5.1f}  {'   '.join(shown) or 'too few pairs to score'}"
+            )
 
     def finish(self) -> dict[str, Any]:
         run, last, seconds = self.run, self.history[-1], time.monotonic() - self.started
         self.bar.close()
         loaders = [loader for loader in (run.loader, run.val_loader) if loader is not None]
-        summary = {
+        summary: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "steps": run.step,
             "seconds": seconds,
             "images_per_second": self.bar.n / seconds,
             "backend": self.backend,
             "loss": last.get("loss"),
-            **{key: last[key] for key in SCORES if key in last},
+            **self.scores,
             "collapsed": self.collapsed,
             "covariance_source": run.head.source if run.head.count else None,
-            "data": _long_tail(run),
+            "data": long_tail(run.faces, run.config.rare_threshold),
             "unreadable": [
                 each.images.name(i) for each in loaders for i in sorted(each.unreadable)
             ],
@@ -91,7 +100,9 @@ class Report:
         }
         with replacing(self.folder / "summary.json") as file:
             file.write(json.dumps(summary, indent=2).encode() + b"\n")
-        plot_curves(self.history, SCORES, self.folder / "curves.png")
+        plot_curves(
+            self.history, {key: label(key) for key in self.scores}, self.folder / "curves.png"
+        )
         if self.collapsed:
             print(self._collapse_warning(), file=sys.stderr)
         if summary["unreadable"]:
@@ -120,28 +131,33 @@ def _make_folder(out: Path | None, recipe: str) -> Path:
         out = next(path for path in candidates if not path.exists())
     if out.exists() and not out.is_dir():
         raise InputError(f"--out {out} is a file, and must be a folder")
-    for name in (checkpoint.NAME, "metrics.jsonl", "summary.json", "curves.png"):
+    for name in (CHECKPOINT, "metrics.jsonl", "summary.json", "curves.png"):
         if (out / name).exists():
             raise InputError(f"{out} already holds a run ({name}); give another --out")
     out.mkdir(parents=True, exist_ok=True)
     return out
 
 
-def _long_tail(run: Run) -> dict[str, dict[str, int]]:
-    counts = run.faces.counts
-    rare = counts <= run.config.rare_threshold
-    kinds = {"normal": counts[~rare], "rare": counts[rare], "all": counts}
-    return {k: {"identities": len(each), "images": int(each.sum())} for k, each in kinds.items()}
+def _warn_of_shared_identities(run: Run) -> None:
+    def plain(name: str) -> str:
+        return name.casefold().replace("_", " ")
+
+    trained = set(map(plain, run.faces.identities))
+    names = run.benchmark.identities if run.benchmark else ()
+    if shared := [name for name in names if plain(name) in trained]:
+        print(
+            f"warning: {len(shared):,} of --val's {len(names):,} identities are in --data too, by "
+            f"name ({', '.join(shared[:3])}). If they are the same people, the scores flatter.",
+            file=sys.stderr,
+        )
 
 
 def _banner(run: Run, backend: str, folder: Path) -> str:
     config, head = run.config, run.head
     lines = [f"{'Data':10}{config.data or 'drawn faces (the demo)'}"]
-    limit = config.rare_threshold
-    notes = {"normal": f"over {limit} images each", "rare": f"at most {limit}", "all": ""}
-    for kind, size in _long_tail(run).items():
-        counts = f"{size['identities']:>9,} identities {size['images']:>11,} images"
-        lines.append(f"  {kind:8}{counts}  {notes[kind]}".rstrip())
+    lines += describe_long_tail(run.faces, config.rare_threshold)
+    if run.benchmark:
+        lines.append(f"{'Val':10}{run.benchmark.name}")
 
     if not head.count:
         draws = "no draws"
@@ -160,10 +176,3 @@ def _banner(run: Run, backend: str, folder: Path) -> str:
         f"({run.steps / run.steps_per_epoch:.3g} epochs), {config.optimizer}, lr {run.peak_lr:.3g}",
         f"{'Run':10}{folder}",
     ])  # fmt: skip
-
-
-def _scores(row: dict[str, Any]) -> str:
-    return "   ".join(
-        f"{name} {'(too few pairs)' if row[key] is None else format(row[key], '6.1%')}"
-        for key, name in SCORES.items()
-    )

@@ -9,10 +9,14 @@ import torch
 
 from angaug.data.augment import ImageAugmentation
 from angaug.data.demo import demo_sets
-from angaug.data.faces import Faces
-from angaug.data.folder import read_folder
+from angaug.data.faces import Faces, Images
+from angaug.data.images import SIDE
 from angaug.data.loader import Loader
+from angaug.data.readers import read_faces
 from angaug.errors import InputError
+from angaug.evaluation.all_pairs import AllPairs
+from angaug.evaluation.benchmarks import read_benchmark
+from angaug.evaluation.results import Benchmark
 from angaug.heads.augmented import AugmentedMarginHead
 from angaug.models import BACKBONES
 from angaug.models.backbone import Backbone
@@ -29,7 +33,7 @@ class Run:
     device: torch.device
     faces: Faces
     loader: Loader
-    val_faces: Faces | None
+    benchmark: Benchmark | None
     val_loader: Loader | None
     augment: ImageAugmentation
     backbone: Backbone
@@ -73,17 +77,18 @@ def _cost_at_right_angle(m1: float, m2: float) -> float:
     return 2 * turns - math.cos(rest)
 
 
-def build_run(config: Config, sets: tuple[Faces, Faces | None] | None = None) -> Run:
+def build_run(config: Config, sets: tuple[Faces, Benchmark | None] | None = None) -> Run:
     """`sets` stands in for the training and validation sets that the config names."""
     device = hardware.pick_device(config.device)
-    faces, val_faces = sets or _read_sets(config)
+    faces, benchmark = sets or _read_sets(config)
     torch.manual_seed(config.seed)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
     backbone = BACKBONES[config.backbone](config.dim, config.dropout)
-    backbone.features.bias.requires_grad_(config.output_bias)
-    backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if config.output_bias:
+        backbone.learn_output_bias()
+    backbone.to(device).channels_last()
     head = _build_head(config, faces).to(device)
     parameters = [p for part in (backbone, head) for p in part.parameters() if p.requires_grad]
 
@@ -100,9 +105,9 @@ def build_run(config: Config, sets: tuple[Faces, Faces | None] | None = None) ->
         config, precision=precision, batch_size=batch_size, workers=workers, steps=steps, lr=lr
     )
 
-    def loader(faces: Faces) -> Loader:
+    def loader(images: Images, side: int) -> Loader:
         options = {"assume_aligned": config.assume_aligned, "cache": True}
-        loader = Loader(faces.images, backbone.side, workers=workers, **options)
+        loader = Loader(images, side, workers=workers, **options)
         loader.check()
         return loader
 
@@ -110,9 +115,9 @@ def build_run(config: Config, sets: tuple[Faces, Faces | None] | None = None) ->
         config=config,
         device=device,
         faces=faces,
-        loader=loader(faces),
-        val_faces=val_faces,
-        val_loader=loader(val_faces) if val_faces else None,
+        loader=loader(faces.images, backbone.side),
+        benchmark=benchmark,
+        val_loader=loader(benchmark.images, SIDE) if benchmark else None,
         augment=ImageAugmentation(rotation=config.rotation, crop=config.crop, jitter=config.jitter),
         backbone=backbone,
         head=head,
@@ -124,15 +129,16 @@ def build_run(config: Config, sets: tuple[Faces, Faces | None] | None = None) ->
     )
 
 
-def _read_sets(config: Config) -> tuple[Faces, Faces | None]:
+def _read_sets(config: Config) -> tuple[Faces, Benchmark | None]:
     if config.data is None:
-        return demo_sets()
-    faces, val_faces = read_folder(config.data), read_folder(config.val) if config.val else None
+        faces, others = demo_sets()
+        return faces, AllPairs(others, "drawn faces")
+    faces = read_faces(config.data, config.image_root)
     if len(faces.identities) < 2:
         raise InputError(f"{config.data} has one identity, and training needs at least two")
-    if val_faces and (len(val_faces.identities) < 2 or val_faces.counts.max() < 2):
-        raise InputError(f"{config.val} needs at least two identities, one of them with two images")
-    return faces, val_faces
+    if config.val is None:
+        return faces, None
+    return faces, read_benchmark(config.val, config.val_pairs, config.detector)
 
 
 def _build_head(config: Config, faces: Faces) -> AugmentedMarginHead:

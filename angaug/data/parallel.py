@@ -1,0 +1,33 @@
+"""Work on many images with every core. OpenCV releases the GIL, so threads are enough."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import cv2
+from tqdm import tqdm
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def each_image(
+    work: Callable[[Item], Result], items: Sequence[Item], label: str
+) -> Iterator[Result]:
+    """In order, with a progress bar."""
+    before, pool = cv2.getNumThreads(), ThreadPoolExecutor(cores())
+    cv2.setNumThreads(1)
+    try:
+        with tqdm(total=len(items), desc=label, unit=" images", delay=2, leave=False) as bar:
+            for first in range(0, len(items), 4096):  # or millions of futures would wait in memory
+                for result in pool.map(work, items[first : first + 4096]):
+                    bar.update()
+                    yield result
+    finally:
+        pool.shutdown(cancel_futures=True)
+        cv2.setNumThreads(before)
