@@ -60,11 +60,12 @@ def loader(folder: Path) -> str:
         images = torchvision.datasets.ImageFolder(folder, pipeline, **options)
         return torch.utils.data.DataLoader(images, 128, shuffle=True, num_workers=workers)
 
+    kinds: dict[str, Callable[[int], Iterable[object]]]
     kinds = {"angaug": ours, "PIL": partial(theirs, False), "v2": partial(theirs, True)}
     rates: dict[tuple[str, int], list[float]] = {}
     for _, name, workers in itertools.product(range(3), kinds, (0, 1, 2)):
         start = time.perf_counter()
-        count = 128 * sum(1 for _ in kinds[name](workers))  # type: ignore[operator]
+        count = 128 * sum(1 for _ in kinds[name](workers))
         rates.setdefault((name, workers), []).append(count / (time.perf_counter() - start))
     best = {k: max(statistics.median(rates[k, workers]) for workers in (0, 1, 2)) for k in kinds}
     ratio = best["angaug"] / max(best["PIL"], best["v2"])

@@ -123,9 +123,8 @@ def trained(drawn, tmp_path_factory):
     """A short run of the small network on `drawn`."""
     out = tmp_path_factory.mktemp("runs") / "run"
     flags = ["--data", drawn / "train", "--val", drawn / "val", "--out", out, "--device", "cpu"]
-    assert (
-        main(["train", *map(str, flags), *["--recipe", "cpu", "--batch-size", "16", "--steps", "12"]]) == 0
-    )
+    flags += ["--recipe", "cpu", "--batch-size", 16, "--steps", 12]
+    assert main(["train", *map(str, flags)]) == 0
     return out
 
 

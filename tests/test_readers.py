@@ -91,7 +91,8 @@ def pictures(tmp_path):
     "content",
     [
         "a b/1.jpg 1000\na b/2.JPG 1000\nc,d/3.png 7\n",
-        "\ufeffMy faces\r\n\r\npath;label\r\na b\\1.jpg;1000\r\n;\r\na b\\2.JPG;1000.0\r\nc,d\\3.png;007;",
+        "\ufeffMy faces\r\n\r\npath;label\r\na b\\1.jpg;1000\r\n"
+        ";\r\na b\\2.JPG;1000.0\r\nc,d\\3.png;007;",
         '"image","id"\r"./a b/1.jpg","1000"\r"a b/2.JPG","1000"\r"c,d/3.png","7"\r"c,d/3.png","7"',
         "  a b/1.jpg   1000  \n# a note\na b/2.JPG\t1000\nc,d/3.png, 7\n\n\n",
         "1\ta b/1.jpg\t1000\t1\t2\t3\t4\n0\ta b/2.JPG\t1000\n1\tc,d/3.png\t7\n",

@@ -16,8 +16,8 @@ Points = NDArray[np.float64]  # (N, 2): x, y
 TEMPLATE = np.column_stack(
     [(38.2946, 73.5318, 56.0252, 41.5493, 70.7299), (51.6963, 51.5014, 71.7366, 92.3655, 92.2041)]
 )
-# Where the corners of a detector's box typically fall in the crop.
-_BOX = np.array([[17.0, 10.0], [95.0, 114.0]])
+# Where the corners of YuNet's box fall in the crop, on average over 40 of LFW's photos.
+_BOX = np.array([[16.0, 11.0], [96.0, 120.0]])
 
 
 def similarity(points: Points, goal: Points = TEMPLATE) -> NDArray[np.float64]:

@@ -28,6 +28,11 @@ class ImageAugmentation:
         light = torch.cat([gain, self.jitter * draws[9:]]).T[:, :, None, None]
 
         view, light = (each.to(images.device, non_blocking=True) for each in (view, light))
-        grid = F.affine_grid(view.view(-1, 2, 3), list(images.shape), align_corners=False)
-        images = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
-        return images.mul_(light[:, :3]).add_(light[:, 3:]).clamp_(-1, 1)
+        # F.affine_grid gives the same, but takes a CPU longer than the sampling does.
+        side, (of_x, of_y, shift) = images.shape[-1], view.view(-1, 2, 3, 1, 1).unbind(2)
+        centres = torch.linspace(1 / side - 1, 1 - 1 / side, side, device=images.device)
+        grid = (of_x * centres + shift) + of_y * centres[:, None]  # (B, 2, side, side)
+        images = F.grid_sample(images, grid.permute(0, 2, 3, 1), "bilinear", "border", False)
+        return torch.addcmul(light[:, 3:], images, light[:, :3].contiguous(), out=images).clamp_(
+            -1, 1
+        )

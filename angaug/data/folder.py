@@ -30,9 +30,11 @@ class ImageFiles(Images):
 
     def pixels(self, index: int) -> Pixels:
         try:
-            return decode((self.root / self.path(index)).read_bytes())
-        except OSError as error:
-            raise UnreadableImage(error.strerror) from None
+            # Without pathlib, which would take a sixth of the time.
+            with open(os.path.join(self.root, self.path(index)), "rb", 0) as file:  # noqa: PTH118, PTH123
+                return decode(file.read())
+        except (OSError, ValueError) as error:  # ValueError is a NUL in the name
+            raise UnreadableImage(getattr(error, "strerror", error)) from None
 
 
 def find_images(root: Path) -> list[str]:

@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from angaug.data import text
 from angaug.data.folder import ImageFiles
@@ -16,7 +15,7 @@ from angaug.evaluation.verification import Verification, similarities
 
 FARS = (1e-2, 1e-4, 1e-6)
 _PLACES = (".", "data", "templatelists", "devkit/templatelists")
-_BLOCK = 8192  # distractors at a time
+_BLOCK = 2048  # distractors at a time
 
 
 def find(root: Path, *patterns: str) -> list[Path]:
@@ -74,14 +73,16 @@ def challenge(probes: Vectors, labels: Integers, distractors: Vectors, used: Mas
     """A trial is an ordered pair of one person's images: a probe, and its mate among the
     distractors. As in the devkit, a tie goes to the mate."""
     verification = Verification(len(probes) * int(used.sum()), FARS)
-    best = torch.full((len(probes), MOST_RANK), -torch.inf)
+    best = np.full((len(probes), MOST_RANK), -np.inf, np.float32)
     for first in range(0, len(distractors), _BLOCK):
         block = distractors[first : first + _BLOCK][used[first : first + _BLOCK]]
         if not (width := len(block)):
             continue
         scores = similarities(probes, block)
-        top = torch.from_numpy(scores).topk(min(MOST_RANK, width), sorted=False).values
-        best = torch.cat([best, top], dim=1).topk(MOST_RANK, sorted=False).values
+        rows = np.flatnonzero(scores.max(1) > best[:, 0])  # fewer as the best fill up
+        merged = np.concatenate([best[rows], scores[rows]], axis=1)
+        merged.partition(width)
+        best[rows] = merged[:, width:]  # the lowest of them first
 
         def who(at: Integers, width: int = width) -> tuple[Integers, Integers]:
             return labels[at // width], np.full(len(at), -1)
@@ -90,7 +91,7 @@ def challenge(probes: Vectors, labels: Integers, distractors: Vectors, used: Mas
 
     probe, mate = np.nonzero((labels[:, None] == labels) & ~np.eye(len(labels), dtype=bool))
     genuine = similarities(probes, probes)[probe, mate]
-    ranks = 1 + (best.numpy()[probe] > genuine[:, None]).sum(1)
+    ranks = 1 + (best[probe] > genuine[:, None]).sum(1)
     result = from_ranks(ranks, labels[probe], reported=(1, 10))
     return result | verification.finish(genuine, labels[probe], int(labels.max()) + 1)
 

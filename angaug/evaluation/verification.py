@@ -17,7 +17,10 @@ Who = Callable[[Integers], tuple[Integers, Integers]]  # the two identities at f
 
 
 def similarities(left: Vectors, right: Vectors) -> Scores:
-    return (torch.from_numpy(left) @ torch.from_numpy(right).T).numpy()
+    # NumPy allocates: a stream of torch's aligned blocks fragments glibc's heap by gigabytes.
+    scores = np.empty((len(left), len(right)), np.float32)
+    torch.mm(torch.from_numpy(left), torch.from_numpy(right).T, out=torch.from_numpy(scores))
+    return scores
 
 
 def pair_scores(units: Vectors, first: Integers, second: Integers) -> Scores:
@@ -83,7 +86,7 @@ class _Highest:
                 self.parts = [tuple(each[order] for each in kept)]
             else:
                 kept[0].partition(-self.count)
-                self.parts = [(kept[0][-self.count :],)]
+                self.parts = [(kept[0][-self.count :].copy(),)]
             self.floor = self.parts[0][0][0]
 
     def _joined(self) -> list[NDArray[Any]]:
@@ -92,8 +95,11 @@ class _Highest:
 
     def descending(self) -> list[NDArray[Any]]:
         kept = self._joined()
-        order = np.argsort(kept[0]) if len(kept) > 1 else None
-        return [(np.sort(each) if order is None else each[order])[::-1] for each in kept]
+        if len(kept) == 1:
+            kept[0].sort()
+            return [kept[0][::-1]]
+        order = np.argsort(kept[0])[::-1]
+        return [each[order] for each in kept]
 
 
 def _odd_step(total: int, wanted: int) -> int:
