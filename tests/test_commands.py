@@ -14,11 +14,11 @@ import torch
 from PIL import Image
 
 import angaug
+from angaug.cli import main
 from angaug.data.alignment import TEMPLATE, read_landmarks, similarity, warp
 from angaug.data.images import decode, to_input
-from angaug.cli import main
-from angaug.evaluation.benchmarks import read_benchmark
 from angaug.errors import InputError
+from angaug.evaluation.benchmarks import read_benchmark
 from angaug.models import BACKBONES
 
 
@@ -92,8 +92,8 @@ def ytf(root, people):
 
 
 def ijb_a(root, people, which=1):
-    header = "TEMPLATE_ID,SUBJECT_ID,FILE,MEDIA_ID,SIGHTING_ID,FRAME,"
-"FACE_X,FACE_Y,FACE_WIDTH,FACE_HEIGHT"
+    header = "TEMPLATE_ID,SUBJECT_ID,FILE,MEDIA_ID,SIGHTING_ID,FRAME"
+    header += ",FACE_X,FACE_Y,FACE_WIDTH,FACE_HEIGHT"
     rows = [
         [f"{100 * n + i},{i},img/{i}-{n}.JPEG,{n},0,,75,60,100,130" for i in range(20)]
         for n in (0, 1)

@@ -211,6 +211,12 @@ edits = st.lists(
 )
 
 
+def assert_scores_are_fractions(benchmark):
+    count = len(benchmark.images)
+    result = benchmark.score(np.eye(count, dtype=np.float32), np.ones(count, bool))
+    assert all(value is None or 0 <= value <= 1 for value in result.values().values())
+
+
 def fuzzed(data, edits):
     for where, dropped, inserted in edits:
         at = int(where * len(data))
@@ -246,11 +252,51 @@ def test_fuzzed_files_are_read_or_refused_by_name(tmp_path, monkeypatch, name, e
             return
         benchmark = read_benchmark(path)
         _read_all(benchmark.images)
-        count = len(benchmark.images)
-        result = benchmark.score(np.eye(count, dtype=np.float32), np.ones(count, bool))
-        assert all(value is None or 0 <= value <= 1 for value in result.values().values())
+        assert_scores_are_fractions(benchmark)
     except InputError as error:
         assert path.stem in str(error)
+
+
+IJB_A_HEADER = b"TEMPLATE_ID,SUBJECT_ID,FILE,MEDIA_ID,SIGHTING_ID,FACE_X,FACE_Y\n"
+IJB_A_ROWS = b"1,5,img/1.jpg,1,1,3.5,4\n2,5,img/2.jpg,2,2,,\n3,6,img/3.jpg,3,3,1,1\n"
+POINTS = b" 38 52 74 52 56 72 42 92 71 92 0.9\n"
+LAYOUTS = [
+    {
+        "IJB-A_11_sets/split1/verify_metadata_1.csv": IJB_A_HEADER + IJB_A_ROWS,
+        "IJB-A_11_sets/split1/verify_comparisons_1.csv": b"1,2\n1,3\n",
+        "IJB-A_1N_sets/split1/search_probe_1.csv": IJB_A_HEADER + IJB_A_ROWS,
+        "IJB-A_1N_sets/split1/search_gallery_1.csv": IJB_A_HEADER + b"1,5,img/1.jpg,1,1,3.5,4\n",
+    },
+    {
+        "meta/ijbb_face_tid_mid.txt": b"1.jpg 1 7\n2.jpg 2 8\n3.jpg 3 9\n",
+        "meta/ijbb_name_5pts_score.txt": b"".join(b"%d.jpg" % n + POINTS for n in (1, 2, 3)),
+        "meta/ijbb_template_pair_label.txt": b"1 2 1\n1 3 0\n",
+        "meta/ijbb_1N_probe_mixed.csv": b"T,S\n2,5\n",
+        "meta/ijbb_1N_gallery_S1.csv": b"T,S\n1,5\n",
+        "meta/ijbb_1N_gallery_S2.csv": b"T,S\n3,6\n",
+    },
+    {
+        "facescrub_features_list.json": b'{"path": ["A/1.png", "A/2.png"], "id": ["A", "A"]}',
+        "megaface_lst": b"x/1.jpg\nx/2.jpg\n",
+        "facescrub_noises.txt": b"# note\n1.png\n",
+        "megaface_noises.txt": b"x/1.jpg\n",
+    },
+]
+
+
+@settings(max_examples=int(os.environ.get("ANGAUG_FUZZ", 100)))
+@given(edits=edits, which=st.integers(0, 11))
+@pytest.mark.parametrize("layout", LAYOUTS, ids=["ijb_a", "ijb_b", "megaface"])
+def test_fuzzed_layouts_are_read_or_refused_by_name(tmp_path, layout, edits, which):
+    damaged = list(layout)[which % len(layout)]
+    images = dict.fromkeys(["facescrub_images/A/1.png", "megaface_images/x/1.jpg"], RED)
+    for name, data in (layout | images).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(fuzzed(data, edits) if name == damaged else data)
+    try:
+        assert_scores_are_fractions(read_benchmark(tmp_path))
+    except InputError as error:
+        assert damaged in str(error)
 
 
 def test_training_keeps_a_packs_labels(command, drawn, tmp_path):

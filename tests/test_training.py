@@ -89,6 +89,27 @@ def test_half_precision_runs(drawn, tmp_path, precision):
     assert 5 < summary(tmp_path)["loss"] < 40
 
 
+def test_momentum_is_sound_after_a_skipped_first_step(drawn):
+    flags = {"backbone": "small", "precision": "fp16", "batch_size": 4, "workers": 0}
+    run = build_run(make_config({"data": drawn / "train"} | flags))
+    run.scaler = torch.GradScaler(run.device.type, init_scale=2.0**60)
+    before = run.head.weight.detach().clone()
+    torch._C._set_deterministic_algorithms(True, warn_only=True)  # new arrays start as NaN
+    try:
+        loop.train_step(run, next(run.loader.batches([np.array([0, 30, 48, 53])])))
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+    assert torch.equal(run.head.weight, before)
+    assert not run.optimizer.state[run.head.weight]["momentum_buffer"].any()
+
+
+def test_a_full_disk_gets_a_message(command, drawn, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/.checkpoint.pt.partial").symlink_to("/dev/full")
+    flags = "--data", drawn / "train", "--recipe", "cpu", "--steps", 1, "--out", "run"
+    assert "No space left on device" in command("train", *flags, fails=True)
+
+
 def test_a_set_smaller_than_the_batch_with_no_normal_identity(drawn, tmp_path, capsys):
     assert train(drawn, tmp_path, "--steps", 3, "--batch-size", 500, "--rare-threshold", 99) == 0
     assert "Σ is learnt from those with the most images" in capsys.readouterr().out

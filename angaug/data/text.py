@@ -16,7 +16,7 @@ from angaug.errors import InputError
 Row = TypeVar("Row")
 _MOST_BYTES = 2**32
 _MOST_HEADINGS = 10
-_BLANK = ' \t\r\n,;|"\xa0'
+_BLANK = ',;|"' + "".join(filter(str.isspace, map(chr, range(0x3001))))  # all of Unicode's spaces
 # A path ends at its suffix, so it may hold spaces and commas whatever the separator is.
 _PATH = re.compile(
     rf'([^\t"]{{1,4096}}?(?:{"|".join(map(re.escape, SUFFIXES))}))(?:[\s,;|"]+|$)', re.IGNORECASE

@@ -24,8 +24,14 @@ def save_checkpoint(run: Run, folder: Path) -> None:
         "optimizer": run.optimizer.state_dict(),
         "scaler": run.scaler.state_dict(),
     }
-    with replacing(folder / CHECKPOINT) as file:
-        torch.save(state, file)
+    try:
+        with replacing(folder / CHECKPOINT) as file:
+            torch.save(state, file)
+    except (OSError, RuntimeError) as error:  # torch.save turns a full disk into a RuntimeError
+        reason: BaseException = error
+        while reason.__context__ and not isinstance(reason, OSError):
+            reason = reason.__context__
+        raise TrainingError(f"{folder / CHECKPOINT} could not be replaced: {reason}") from None
 
 
 def diverged(run: Run, folder: Path) -> TrainingError:

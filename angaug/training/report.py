@@ -135,6 +135,7 @@ def _make_folder(out: Path | None, recipe: str) -> Path:
         if (out / name).exists():
             raise InputError(f"{out} already holds a run ({name}); give another --out")
     out.mkdir(parents=True, exist_ok=True)
+    (out / "metrics.jsonl").touch(exist_ok=False)  # of two runs that start together, one gets it
     return out
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import warnings
 from dataclasses import dataclass
 
@@ -79,6 +80,8 @@ def _cost_at_right_angle(m1: float, m2: float) -> float:
 
 def build_run(config: Config, sets: tuple[Faces, Benchmark | None] | None = None) -> Run:
     """`sets` stands in for the training and validation sets that the config names."""
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise InputError("training uses one device; start it without torchrun")
     device = hardware.pick_device(config.device)
     faces, benchmark = sets or _read_sets(config)
     torch.manual_seed(config.seed)
@@ -168,8 +171,10 @@ def _fitting_batch(
 
 
 def _build_optimizer(config: Config, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
-    if config.optimizer == "sgd":
-        return torch.optim.SGD(
-            parameters, momentum=0.9, weight_decay=config.weight_decay, fused=True
-        )
-    return torch.optim.AdamW(parameters, weight_decay=config.weight_decay, fused=True)
+    if config.optimizer == "adamw":
+        return torch.optim.AdamW(parameters, weight_decay=config.weight_decay, fused=True)
+    sgd = torch.optim.SGD(parameters, momentum=0.9, weight_decay=config.weight_decay, fused=True)
+    # Fused SGD leaves its momentum uninitialised if loss scaling skips the first step, as is usual.
+    for parameter in parameters:
+        sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return sgd
