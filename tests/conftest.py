@@ -84,8 +84,10 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _repeatable(monkeypatch):
+    """Commands run on the CPU unless a test says otherwise, since a GPU's TF32 moves scores."""
     torch.manual_seed(0)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
 
 
 @pytest.fixture(scope="session")

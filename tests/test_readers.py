@@ -118,6 +118,8 @@ def test_labels_may_be_names(pictures):
         ("a b/1.jpg 1\na b/2.JPG", "line 2: expected an image's path and then its label"),
         ("a b/1.jpg 1\na b/1.jpg 2", "line 2: this image already has the label 1"),
         ("a b/1.jpg Ann\na b/2.JPG ANN", "line 2: the label differs only in case from 'Ann'"),
+        ("1.gif;1\na b/2.JPG;1", "line 1: expected an image's path"),  # not taken for a title
+        ("a b/1.jpg;1\n#REF!;2", "line 2: expected an image's path"),  # nor for a comment
         ("a b/1.jpg 1 train", "line 1: expected one label"),
         ("elsewhere/1.jpg 1", "names elsewhere/1.jpg, which is not under"),
         ("a b/1.jpg 1".encode("utf-16"), "not UTF-8"),
@@ -127,6 +129,11 @@ def test_a_wrong_list(pictures, content, message):
     (pictures / "list.txt").write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(InputError, match=message):
         read_faces(pictures / "list.txt")
+
+
+def test_whole_numbers_as_programs_write_them():
+    written = ["007", "7.0", "7.130000e+02", "3E+00", "7.000", "7E+02", "7.5", "7.135e+02"]
+    assert list(map(text.whole, written)) == [7, 7, 713, 3, None, None, None, None]
 
 
 def test_celebas_identity_file(shared, tmp_path):

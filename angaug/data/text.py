@@ -1,5 +1,6 @@
 """Lists as people save them: any of the usual separators, blank rows, and a title or a header."""
 
+import csv
 import io
 import re
 import warnings
@@ -17,6 +18,7 @@ Row = TypeVar("Row")
 _MOST_BYTES = 2**32
 _MOST_HEADINGS = 10
 _BLANK = ',;|"' + "".join(filter(str.isspace, map(chr, range(0x3001))))  # all of Unicode's spaces
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's #N/A or #REF!
 # A path ends at its suffix, so it may hold spaces and commas whatever the separator is.
 _PATH = re.compile(
     rf'([^\t"]{{1,4096}}?(?:{"|".join(map(re.escape, SUFFIXES))}))(?:[\s,;|"]+|$)', re.IGNORECASE
@@ -34,7 +36,10 @@ class Line(NamedTuple):
     def cells(self) -> list[str]:
         """Empty cells are kept, unless blanks are the separator."""
         separator = next((each for each in "\t;|," if each in self.text), None)
-        return [cell.strip(_BLANK) for cell in self.text.split(separator)]
+        cells = self.text.split(separator)
+        if separator and '"' in self.text:
+            cells = next(csv.reader([self.text], delimiter=separator, skipinitialspace=True))
+        return [cell.strip(_BLANK) for cell in cells]
 
     def fields(self) -> list[str]:
         return [cell for cell in self.cells() if cell]
@@ -75,23 +80,35 @@ def lines(path: Path) -> Iterator[Line]:
 
 
 def rows(path: Path, parse: Callable[[Line], Row | None], form: str) -> Iterator[tuple[Line, Row]]:
-    """`parse` gives None for a line that is not a row: a heading if it comes before any row, a
-    comment if it starts with #, and otherwise an error."""
+    """`parse` gives None for a line that is not a row. That is a heading if it comes before any
+    row, and otherwise an error."""
     headings: list[Line] = []
     started = False
     for line in lines(path):
-        row = parse(line)
-        if row is not None:
+        if _COMMENT.match(line.text):
+            continue
+        if (row := parse(line)) is not None:
+            for heading in () if started else headings:
+                if _is_like(heading, line):
+                    raise heading.error(f"expected {form}")
             started = True
             yield line, row
-        elif not line.text.startswith("#"):
-            if started:
-                raise line.error(f"expected {form}")
+        elif started:
+            raise line.error(f"expected {form}")
+        else:
             headings.append(line)
             if len(headings) > _MOST_HEADINGS:
                 break
     if not started:
         raise headings[-1].error(f"expected {form}") if headings else InputError(f"{path} is empty")
+
+
+def _is_like(heading: Line, row: Line) -> bool:
+    """Whether it is rather a damaged row: as many fields, and a number where the row has one."""
+    ours, theirs = heading.fields(), row.fields()
+    return len(ours) == len(theirs) > 1 and any(
+        None not in (whole(a), whole(b)) for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 def numbers(line: Line, text: str) -> list[float]:
@@ -108,9 +125,14 @@ def numbers(line: Line, text: str) -> list[float]:
 
 
 def whole(text: str) -> int | None:
-    """Also as a spreadsheet may write it: 007, or 7.0."""
-    match = re.fullmatch(r"([0-9]{1,18})(?:[.,]0+)?", text)
-    return int(match[1]) if match else None
+    """Also 007, 7.0 and 7.00e+02. Not 7.000 or 7e+02, which may be 7000 and 713."""
+    if match := re.fullmatch(r"([0-9]{1,18})(?:[.,](?!000$)0+)?", text):
+        return int(match[1])
+    if match := re.fullmatch(r"([0-9])\.?([0-9]*)[eE]\+?(0?[0-9]|1[0-7])", text):
+        first, digits, power = match[1], match[2], int(match[3])
+        if len(digits) >= power and not digits[power:].strip("0"):
+            return int(first + digits[:power])
+    return None
 
 
 def same_flag(line: Line, text: str) -> bool:
@@ -135,7 +157,7 @@ def integer_table(path: Path, columns: int) -> NDArray[np.int64]:
     text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig")
     try:
         with warnings.catch_warnings(action="error"):
-            table = np.loadtxt(text, np.int64, skiprows=first.number - 1, ndmin=2)
+            table = np.loadtxt(text, np.int64, comments=None, skiprows=first.number - 1, ndmin=2)
         if table.shape[1] == columns and table.min() >= 0:
             return table
     except (ValueError, Warning):

@@ -136,11 +136,15 @@ class IjbA(Benchmark):
             ids = [number for name in _IDS if (number := text.whole(row.get(name, ""))) is not None]
             if len(ids) < len(_IDS) or len(row) < len(columns) - 1 or not row.get("FILE"):
                 return None
-            face = row["FILE"].replace("\\", "/"), row.get("SIGHTING_ID", "")
+            sighting = row.get("SIGHTING_ID", "")
+            face = row["FILE"].replace("\\", "/"), str(text.whole(sighting) or sighting)
             if face not in self._faces:
                 self._faces[face] = len(self._faces)
                 cells = [row.get(name, "").replace(",", ".") for name in (*_BOX, *_POINTS)]
-                self._geometry.append([[*text.numbers(line, cell), math.nan][0] for cell in cells])
+                values = [text.numbers(line, cell) or [math.nan] for cell in cells]
+                if max(map(len, values)) > 1:
+                    raise line.error("expected one number in each cell")
+                self._geometry.append([each[0] for each in values])
             return [*ids, self._faces[face]]
 
         form = "a header with TEMPLATE_ID, and then whole rows"
