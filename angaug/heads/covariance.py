@@ -66,7 +66,7 @@ def _jittered(covariance: Tensor) -> Tensor:
 
 
 def _gram(rows: Tensor) -> Tensor:
-    if not torch.amp.is_autocast_available(rows.device.type):
+    if rows.is_meta:  # which has no autocast
         return rows.T @ rows
     with torch.autocast(rows.device.type, enabled=False):
         return rows.T @ rows
