@@ -36,8 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print("error: out of memory; lower --batch-size", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+    except KeyboardInterrupt as interruption:
+        print("stopped", *interruption.args, file=sys.stderr)
         return 130
     return 0
 

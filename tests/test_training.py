@@ -42,7 +42,7 @@ def test_the_demo_learns(tmp_path):
 
 
 def test_what_a_run_leaves(trained):
-    names = {"checkpoint.pt", "metrics.jsonl", "summary.json", "curves.png"}
+    names = {"checkpoint.pt", "metrics.jsonl", "summary.json", "curves.png", "best.pt", ".lock"}
     assert {path.name for path in trained.iterdir() if path.is_file()} == names
     result, last = summary(trained), metrics(trained)[-1]
     assert result["data"]["normal"] == {"identities": 2, "images": 46}
@@ -168,13 +168,6 @@ def test_bad_input_gets_one_line_and_leaves_no_run(drawn, tmp_path, capsys, flag
     assert train(drawn, tmp_path / "run", *flags) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not (tmp_path / "run").exists()
-
-
-def test_a_run_is_never_overwritten(drawn, trained, capsys):
-    before = (trained / "checkpoint.pt").read_bytes()
-    assert train(drawn, trained, "--steps", 1) == 1
-    assert "already holds a run" in capsys.readouterr().err
-    assert (trained / "checkpoint.pt").read_bytes() == before
 
 
 def test_embed_gives_what_validation_scored(drawn, trained, tmp_path):

@@ -1,5 +1,6 @@
 """Batches of decoded images. A damaged image is named, counted and left out, never replaced."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -44,10 +45,13 @@ class Loader(Dataset[Decoded]):
         fits = cache and not workers and len(images) * side * side * 3 <= _CACHE_BYTES
         self._cache: dict[int, Pixels] | None = {} if fits else None
 
-    def check(self) -> None:
-        """Reads a sample, so that the wrong kind of data is refused before any work is done."""
+    def check(self) -> list[float]:
+        """Reads a sample, so that the wrong kind of data is refused before any work is done.
+
+        Returns the brightness of each of its images.
+        """
         sample = np.unique(np.linspace(0, len(self.images) - 1, 32).astype(np.int64))
-        self._account(self[sample])
+        return self._account(self[sample]).pixels.float().mean((1, 2, 3)).tolist()
 
     def batches(self, order: Iterable[Indices], *, pin: bool = False) -> Iterator[Decoded]:
         loader = DataLoader(
@@ -56,7 +60,7 @@ class Loader(Dataset[Decoded]):
             sampler=order,
             num_workers=self.workers,
             pin_memory=pin,
-            worker_init_fn=_one_thread,
+            worker_init_fn=_start_worker,
             generator=torch.Generator(),  # or it would take a number from the global one
         )
         return map(self._account, loader)
@@ -110,8 +114,9 @@ class Loader(Dataset[Decoded]):
         return batch
 
 
-def _one_thread(worker: int) -> None:
+def _start_worker(worker: int) -> None:
     cv2.setNumThreads(0)
+    os.setpgrp()  # so that Ctrl-C reaches the trainer alone, which first finishes its step
 
 
 def in_order(images: int, batch_size: int) -> list[Indices]:

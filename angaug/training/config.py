@@ -97,6 +97,7 @@ class Config:
     workers: int | None = _setting(None, "processes that decode images", least=0, most=256)
     log_every: int = _setting(20, "steps between lines of metrics.jsonl", least=1)
     val_every: float = _setting(1.0, "epochs between validations and checkpoints", above=0)
+    save_every: int | None = _setting(None, "steps between checkpoints, besides those", least=1)
     val_untrained: bool = _setting(False, "validate before the first step too")
 
     def __post_init__(self) -> None:

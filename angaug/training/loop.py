@@ -1,7 +1,10 @@
 """The training loop."""
 
 import math
-from typing import Any
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -11,37 +14,80 @@ from torch import Tensor
 from angaug.data.images import to_input
 from angaug.data.loader import Decoded, shuffled
 from angaug.evaluation.embedding import embed
-from angaug.training.checkpoint import diverged, save_checkpoint
+from angaug.models.loading import CHECKPOINT, load_checkpoint
+from angaug.training.checkpoint import diverged, resume, save_best, save_checkpoint
 from angaug.training.config import Config
+from angaug.training.folder import METRICS, SUMMARY, claimed
 from angaug.training.hardware import DTYPES
 from angaug.training.report import Report
 from angaug.training.run import Run, build_run
 
 
-def train(config: Config) -> dict[str, Any]:
-    """Trains, fills the run folder and returns what summary.json holds."""
+def train(config: Config) -> None:
+    """Fills the run folder, going on from its checkpoint if it has one."""
     run = build_run(config)
-    order = shuffled(len(run.faces), run.batch_size, config.seed, range(run.steps))
-    val_every = math.ceil(config.val_every * run.steps_per_epoch)
-    recent: list[StepResult] = []
-    with Report(run) as report:
-        if config.val_untrained:
-            report.log({}, validate(run))
-        for batch in run.loader.batches(order, pin=run.device.type == "cuda"):
-            if len(batch.indices) > 1:  # batch norm needs two
-                recent.append(train_step(run, batch))
-            run.step += 1
-            report.advance(len(batch.indices))
+    with claimed(config.out, config.recipe) as folder:
+        # A start that failed before its first step, say for lack of memory, binds nobody.
+        logged = (folder / METRICS).exists() and (folder / METRICS).stat().st_size
+        if (folder / CHECKPOINT).exists() and (logged or load_checkpoint(folder).get("step") != 0):
+            resume(run, folder)
+        else:
+            save_checkpoint(run, folder)
+        if run.step == run.steps and (folder / SUMMARY).exists():
+            print(f"{folder} is finished already.")
+            return
+        with Report(run, folder) as report, _stop_requests() as stop:
+            _take_steps(run, report, stop)
+            report.finish()
 
-            milestone = run.step % val_every == 0 or run.step == run.steps
-            if milestone or run.step == 1 or run.step % config.log_every == 0:
-                metrics, recent = measure(run, recent), []
-                if not math.isfinite(metrics.get("loss", 0.0)):
-                    raise diverged(run, report.folder)
-                if milestone:
-                    save_checkpoint(run, report.folder)
-                report.log(metrics, validate(run) if milestone else {})
-        return report.finish()
+
+def _take_steps(run: Run, report: Report, stop: list[int]) -> None:
+    """A step is saved before it is recorded, so a run that goes on starts by recording."""
+    config = run.config
+    order = shuffled(len(run.faces), run.batch_size, config.seed, range(run.step, run.steps))
+    _record(run, report)
+    for batch in run.loader.batches(order, pin=run.device.type == "cuda"):
+        if len(batch.indices) > 1:  # batch norm needs two
+            run.unlogged.append(train_step(run, batch))
+        run.step += 1
+        report.advance(len(batch.indices))
+        if stop or run.at_validation or run.step % (config.save_every or run.steps) == 0:
+            save_checkpoint(run, report.folder)
+            if stop:
+                raise KeyboardInterrupt(f"at step {run.step}; --out {report.folder} continues it")
+        _record(run, report)
+
+
+def _record(run: Run, report: Report) -> None:
+    if run.at_validation or (
+        run.unlogged and (run.step == 1 or run.step % run.config.log_every == 0)
+    ):
+        metrics, run.unlogged = measure(run, run.unlogged), []
+        if not math.isfinite(metrics.get("loss", 0.0)):
+            raise diverged(run, report.folder)
+        scores = validate(run) if run.at_validation else {}
+        if report.is_best(scores):
+            save_best(run, report.folder)
+        report.log(metrics, scores)
+
+
+@contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """Ctrl-C and SIGTERM wait for the step to end. A second one does not."""
+    requests: list[int] = []
+
+    def request(number: int, frame: object) -> None:
+        if requests:
+            raise KeyboardInterrupt
+        requests.append(number)
+        os.write(2, b"\nSaving after this step...\n")  # print may be what was interrupted
+
+    before = {each: signal.signal(each, request) for each in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield requests
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 StepResult = Tensor  # (2 + D,): the loss, the mean cosine to the label's centre, the mean embedding
@@ -51,8 +97,11 @@ def train_step(run: Run, batch: Decoded) -> StepResult:
     """Nothing here makes the host wait for the device."""
     config, device = run.config, run.device
     seed = int(np.random.SeedSequence([config.seed, run.step]).generate_state(1)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
     pixels = batch.pixels.to(device, non_blocking=True)
-    images = run.augment(to_input(pixels), torch.Generator().manual_seed(seed))
+    images = run.augment(to_input(pixels), torch.default_generator)
     labels = torch.from_numpy(run.faces.labels[batch.indices.numpy()]).to(device, non_blocking=True)
 
     run.head.margin = run.margin()

@@ -1,6 +1,5 @@
 """What a run tells its user: the banner, the progress bar, metrics.jsonl and summary.json."""
 
-import itertools
 import json
 import sys
 import time
@@ -11,11 +10,10 @@ import torch
 from tqdm import tqdm
 
 from angaug.data.inspection import describe_long_tail, long_tail
-from angaug.errors import InputError
 from angaug.evaluation.results import label
 from angaug.files import replacing
-from angaug.models.loading import CHECKPOINT
 from angaug.ops.selection import choose
+from angaug.training.folder import CURVES, METRICS, SUMMARY
 from angaug.training.plots import plot_curves
 from angaug.training.run import Run
 
@@ -30,16 +28,17 @@ _SOURCES = {
 
 
 class Report:
-    def __init__(self, run: Run) -> None:
-        self.run, self.backend = run, _describe_backend(run)
-        self.folder = _make_folder(run.config.out, run.config.recipe)
-        self.history: list[dict[str, Any]] = []
+    def __init__(self, run: Run, folder: Path) -> None:
+        self.run, self.folder, self.backend = run, folder, _describe_backend(run)
+        self.history = _cut_metrics(folder / METRICS, run.step)
         self.scores: dict[str, float | None] = {}
-        self.collapsed, self.started = False, time.monotonic()
+        earlier_seconds = self.history[-1]["seconds"] if self.history else 0
+        self.collapsed, self.started = False, time.monotonic() - earlier_seconds
         print(_banner(run, self.backend, self.folder), flush=True)
         _warn_of_shared_identities(run)
         self.bar = tqdm(
             total=run.steps * run.batch_size,
+            initial=run.step * run.batch_size,
             unit=" images",
             bar_format="{percentage:3.0f}%|{bar}| {rate_noinv_fmt}, {remaining} left{postfix}",
             mininterval=0.2 if sys.stderr.isatty() else 15,
@@ -56,12 +55,19 @@ class Report:
     def advance(self, images: int) -> None:
         self.bar.update(images)
 
+    def is_best(self, scores: dict[str, float | None]) -> bool:
+        """By the benchmark's first figure that it can resolve."""
+        for key, value in scores.items():
+            if value is not None:
+                return all(value > row[key] for row in self.history if row.get(key) is not None)
+        return False
+
     def log(self, metrics: dict[str, float], scores: dict[str, float | None]) -> None:
         run = self.run
         row: dict[str, Any] = {"step": run.step, "epoch": run.step / run.steps_per_epoch}
         row |= {"seconds": round(time.monotonic() - self.started, 2), **metrics, **scores}
         self.history.append(row)
-        with (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
+        with (self.folder / METRICS).open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
         if "loss" in row:
             status = f"step {run.step}/{run.steps}, loss {row['loss']:.3f}"
@@ -78,7 +84,7 @@ class Report:
                 f"epoch {row['epoch']:5.1f}  {'   '.join(shown) or 'too few pairs to score'}"
             )
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> None:
         run, last, seconds = self.run, self.history[-1], time.monotonic() - self.started
         self.bar.close()
         loaders = [loader for loader in (run.loader, run.val_loader) if loader is not None]
@@ -98,17 +104,14 @@ class Report:
             ],
             "config": run.config.as_dict(),
         }
-        with replacing(self.folder / "summary.json") as file:
+        plot_curves(self.history, {key: label(key) for key in self.scores}, self.folder / CURVES)
+        with replacing(self.folder / SUMMARY) as file:  # last, since it marks the run as finished
             file.write(json.dumps(summary, indent=2).encode() + b"\n")
-        plot_curves(
-            self.history, {key: label(key) for key in self.scores}, self.folder / "curves.png"
-        )
         if self.collapsed:
             print(self._collapse_warning(), file=sys.stderr)
         if summary["unreadable"]:
             print(f"Unreadable images left out: {len(summary['unreadable'])} (see summary.json)")
         print(f"Done in {tqdm.format_interval(seconds)}. The model and its curves: {self.folder}")
-        return summary
 
     def _collapse_warning(self) -> str:
         bias = "drop --output-bias, " if self.run.config.output_bias else ""
@@ -125,18 +128,23 @@ def _describe_backend(run: Run) -> str:
     return name if name == "reference" else choose(name, run.device, torch.float32).description
 
 
-def _make_folder(out: Path | None, recipe: str) -> Path:
-    if out is None:
-        candidates = (Path("runs") / f"{recipe}-{number}" for number in itertools.count(1))
-        out = next(path for path in candidates if not path.exists())
-    if out.exists() and not out.is_dir():
-        raise InputError(f"--out {out} is a file, and must be a folder")
-    for name in (CHECKPOINT, "metrics.jsonl", "summary.json", "curves.png"):
-        if (out / name).exists():
-            raise InputError(f"{out} already holds a run ({name}); give another --out")
-    out.mkdir(parents=True, exist_ok=True)
-    (out / "metrics.jsonl").touch(exist_ok=False)  # of two runs that start together, one gets it
-    return out
+def _cut_metrics(path: Path, step: int) -> list[dict[str, Any]]:
+    """Drops the lines that the run will write again, and one that a crash left unfinished."""
+    rows = []
+    with path.open("a+b") as file:
+        file.seek(0)
+        size = 0
+        for line in file:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                break
+            if row["step"] >= step or not line.endswith(b"\n"):
+                break
+            rows.append(row)
+            size += len(line)
+        file.truncate(size)
+    return rows
 
 
 def _warn_of_shared_identities(run: Run) -> None:
@@ -175,5 +183,5 @@ def _banner(run: Run, backend: str, folder: Path) -> str:
         f"{'Back end':10}{backend}",
         f"{'Recipe':10}{config.recipe}: {run.steps:,} steps of {run.batch_size} images "
         f"({run.steps / run.steps_per_epoch:.3g} epochs), {config.optimizer}, lr {run.peak_lr:.3g}",
-        f"{'Run':10}{folder}",
+        f"{'Run':10}{folder}" + (f", going on from step {run.step:,}" if run.step else ""),
     ])  # fmt: skip

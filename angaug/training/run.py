@@ -1,10 +1,12 @@
 """Builds everything that a run consists of from its config."""
 
 import dataclasses
+import hashlib
 import math
 import os
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -45,10 +47,28 @@ class Run:
     steps: int
     peak_lr: float
     step: int = 0
+    unlogged: list[torch.Tensor] = dataclasses.field(default_factory=list)  # the steps' results
 
     @property
     def steps_per_epoch(self) -> int:
         return len(self.faces) // self.batch_size
+
+    @property
+    def at_validation(self) -> bool:
+        if self.step == 0:
+            return self.config.val_untrained
+        interval = math.ceil(self.config.val_every * self.steps_per_epoch)
+        return self.step % interval == 0 or self.step == self.steps
+
+    @cached_property
+    def fingerprints(self) -> dict[str, tuple[str, list[float]]]:
+        """What tells a set from another, wherever it lies: a text, and some images' brightness."""
+        digest = hashlib.sha256(self.faces.labels.tobytes() + repr(self.faces.identities).encode())
+        val = self.val_loader
+        return {
+            "data": (digest.hexdigest(), self.loader.check()),
+            "val": (f"{len(val.images)} images", val.check()) if val else ("none", []),
+        }
 
     def margin(self) -> Margin:
         """For the step about to be taken.
