@@ -43,7 +43,8 @@ def factorised(
     products = (torch.cat([units, draws]) @ weight.T) / weight.norm(dim=1)  # (B + M, C)
     a, p = products.split([len(units), len(draws)])
     r = (1 + 2 * units @ draws.T + draws.square().sum(1)).rsqrt()  # (B, M)
-    target = MARGIN.scale * _with_margin(r * (a.gather(1, labels[:, None]) + p[:, labels].T))
+    own = a.gather(1, labels[:, None]) + p.gather(1, labels.expand(len(p), -1)).T
+    target = MARGIN.scale * _with_margin(r * own)
     a = a.scatter(1, labels[:, None], -1e4)
     others = ((MARGIN.scale * r)[:, :, None] * (a[:, None] + p)).logsumexp(2)
     return F.softplus(others - target).mean()
