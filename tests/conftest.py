@@ -142,3 +142,20 @@ def command(capsys, tmp_path, monkeypatch):
         return shown.err if fails else shown.out
 
     return run
+
+
+@pytest.fixture(scope="session")
+def detector(shared):
+    return shared / "samples/face_detection_yunet_2023mar.onnx"
+
+
+@pytest.fixture(scope="session")
+def people(real_faces):
+    """Twenty people's photos, three each: (the 250×250 photo, its aligned crop)."""
+    return [
+        [
+            (photo, real_faces / "val" / folder.name / photo.name)
+            for photo in sorted(folder.iterdir())
+        ]
+        for folder in sorted((real_faces / "unaligned").iterdir())
+    ]

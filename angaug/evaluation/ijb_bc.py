@@ -12,8 +12,8 @@ from angaug.data.images import Pixels
 from angaug.errors import InputError
 from angaug.evaluation.embedding import Mask, Vectors
 from angaug.evaluation.identification import mean_over, search
-from angaug.evaluation.ijb_a import Templates, check_known, verify
 from angaug.evaluation.results import Benchmark, Integers, Result
+from angaug.evaluation.templates import Templates, check_known, verify
 from angaug.evaluation.verification import connected, similarities
 
 FACES = "meta/ijb[bc]_face_tid_mid.txt"

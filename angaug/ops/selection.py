@@ -76,7 +76,9 @@ def _triton(device: torch.device) -> Backend:
 
 def _require_cuda(device: torch.device, other_way: str = "") -> None:
     if device.type != "cuda" or torch.version.hip:
-        if torch.version.cuda is None:
+        if torch.version.hip:
+            reason = 'this torch is for AMD cards, which backend="torch" serves'
+        elif torch.version.cuda is None:
             reason = "this build of torch has no CUDA; `pip install --force-reinstall torch`"
         elif not torch.cuda.is_available():
             reason = "torch finds no NVIDIA card; `nvidia-smi` shows whether the driver does"
