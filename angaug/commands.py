@@ -32,7 +32,7 @@ def train(config: Path | None, **flags: object) -> None:
 def _model_and_loader(run: Path, images: Images, config: Config) -> tuple[Backbone, Loader]:
     device = hardware.pick_device(config.device)
     backbone = load_backbone(run).to(device).channels_last()
-    workers = hardware.pick_workers(device) if config.workers is None else config.workers
+    workers = hardware.pick_workers(device, config.workers)
     loader = Loader(images, SIDE, workers=workers, assume_aligned=config.assume_aligned)
     loader.check()
     return backbone, loader

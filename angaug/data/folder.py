@@ -37,10 +37,14 @@ class ImageFiles(Images):
             raise UnreadableImage(getattr(error, "strerror", error)) from None
 
 
+def check_folder(path: Path) -> None:
+    if not path.is_dir():
+        raise InputError(f"{path} {'is not a folder' if path.exists() else 'does not exist'}")
+
+
 def find_images(root: Path) -> list[str]:
     """Every image at any depth, sorted and relative to `root`. Hidden files and others are not."""
-    if not root.is_dir():
-        raise InputError(f"{root} {'is not a folder' if root.exists() else 'does not exist'}")
+    check_folder(root)
     paths = list(_walk(str(root), "", ()))
     if not paths:
         raise InputError(f"{root} holds no images ({', '.join(SUFFIXES)})")

@@ -6,7 +6,7 @@ import numpy as np
 
 from angaug.data import text
 from angaug.data.faces import Faces
-from angaug.data.folder import ImageFiles
+from angaug.data.folder import ImageFiles, check_folder
 from angaug.errors import InputError
 
 
@@ -54,8 +54,7 @@ def find_root(listing: Path, paths: list[str], given: Path | None) -> Path:
         return any(_is_file(folder / path) for path in sample)
 
     start = given or listing.parent
-    if not start.is_dir():
-        raise InputError(f"{start} {'is not a folder' if start.exists() else 'does not exist'}")
+    check_folder(start)
     found = [start] if holds(start) else sorted(filter(holds, filter(Path.is_dir, start.iterdir())))
     if len(found) == 1:
         return found[0]

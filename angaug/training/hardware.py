@@ -54,8 +54,10 @@ def pick_batch_size(device: torch.device, image_mib: float, fixed_mib: float) ->
     return next((size for size in (512, 256, 128, 64, 32, 16) if size * image_mib <= room), 8)
 
 
-def pick_workers(device: torch.device) -> int:
+def pick_workers(device: torch.device, asked: int | None) -> int:
     """On a CPU, workers would only take cores from the network."""
+    if asked is not None:
+        return asked
     return 0 if device.type == "cpu" else min(8, cores() - 1)
 
 

@@ -119,7 +119,7 @@ def build_run(config: Config, sets: tuple[Faces, Benchmark | None] | None = None
     batch_size = min(
         len(faces), config.batch_size or _fitting_batch(config, backbone, head, precision)
     )
-    workers = hardware.pick_workers(device) if config.workers is None else config.workers
+    workers = hardware.pick_workers(device, config.workers)
     steps = config.steps or math.ceil(config.epochs * (len(faces) // batch_size))
     # Linear scaling suits SGD, and the square root Adam.
     ratio = (batch_size / 512) ** (1.0 if config.optimizer == "sgd" else 0.5)
