@@ -7,35 +7,18 @@ from pathlib import Path
 import numpy as np
 
 from angaug.data import inspection
-from angaug.data.faces import Images
 from angaug.data.folder import ImageFiles, find_images
-from angaug.data.images import SIDE
-from angaug.data.loader import Loader
 from angaug.data.readers import read_faces
-from angaug.errors import InputError
+from angaug.errors import BackendUnavailable, InputError
 from angaug.evaluation import embedding, report
 from angaug.evaluation.benchmarks import read_benchmark
 from angaug.files import replacing
 from angaug.info import print_info
 from angaug.models import onnx
-from angaug.models.backbone import Backbone
 from angaug.models.loading import load_backbone
-from angaug.ops.selection import BackendUnavailable
-from angaug.training import hardware, loop
-from angaug.training.config import Config, make_config
-
-
-def train(config: Path | None, **flags: object) -> None:
-    loop.train(make_config(flags, config))
-
-
-def _model_and_loader(run: Path, images: Images, config: Config) -> tuple[Backbone, Loader]:
-    device = hardware.pick_device(config.device)
-    backbone = load_backbone(run).to(device).channels_last()
-    workers = hardware.pick_workers(device, config.workers)
-    loader = Loader(images, SIDE, workers=workers, assume_aligned=config.assume_aligned)
-    loader.check()
-    return backbone, loader
+from angaug.training import hardware
+from angaug.training.config import make_config
+from angaug.training.inference import model_and_loader, score
 
 
 def _check_suffix(out: Path, suffix: str) -> None:
@@ -46,7 +29,7 @@ def _check_suffix(out: Path, suffix: str) -> None:
 def embed(run: Path, folder: Path, out: Path, mirror: bool, **flags: object) -> None:
     config, images = make_config(flags), ImageFiles(folder, find_images(folder))
     _check_suffix(out, ".npz")
-    backbone, loader = _model_and_loader(run, images, config)
+    backbone, loader = model_and_loader(run, images, config)
     out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as file:  # opened first, so that a place that cannot be written fails early
         vectors, readable = embedding.embed(backbone, loader, mirror=mirror)
@@ -61,9 +44,7 @@ def evaluate(
 ) -> None:
     config = make_config(flags)
     benchmark = read_benchmark(data, pairs, config.detector)
-    backbone, loader = _model_and_loader(run, benchmark.images, config)
-    result = benchmark.score(*embedding.embed(backbone, loader, mirror=benchmark.mirror))
-    result.counts["unreadable_images"] = len(loader.unreadable)
+    result = score(run, benchmark, config)
     shown = report.as_json(benchmark.name, result)
     print(json.dumps(shown, indent=2) if as_json else report.table(shown, result), flush=True)
 

@@ -9,9 +9,9 @@ import torch
 
 from angaug.data.demo import DrawnImages
 from angaug.data.faces import Faces
+from angaug.training.build import build_run
 from angaug.training.config import make_config
-from angaug.training.loop import train_step
-from angaug.training.run import build_run
+from angaug.training.step import train_step
 from bench.measure import Step, times_ms
 
 IDENTITIES = 10_575  # CASIA-WebFace's

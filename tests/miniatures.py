@@ -100,3 +100,13 @@ def ijb_b(root, people):
         [f"{i} {100 + j} {int(i == j)}" for i, j in PAIRS],
     )
     return [root]
+
+
+def megaface(root, people):
+    """Five people are the probes, and the others the distractors."""
+    for name, chosen in {"facescrub": range(5), "megaface": range(5, 20)}.items():
+        paths = {f"P{i}/{n}.jpg": people[i][n][1] for i in chosen for n in range(3)}
+        lines(root / f"data/{name}_lst", paths)
+        for path, source in paths.items():
+            put(source, root / f"data/{name}_images" / path)
+    return [root]

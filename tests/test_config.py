@@ -42,7 +42,11 @@ def test_a_file_as_people_save_it(tmp_path, name, content):
         ("a.toml", "lr = nan", "--lr must be finite"),
         ("a.toml", "lr = 0", "--lr must be above 0"),
         ("a.toml", "m2 = 28.6", "m2 must be in radians"),
-        ("a.toml", 'recipe = "gpu"', "--recipe must be one of resnet50, cpu, demo, got 'gpu'"),
+        (
+            "a.toml",
+            'recipe = "gpu"',
+            "--recipe must be one of resnet50, paper, cpu, demo, got 'gpu'",
+        ),
         ("a.toml", "\nlr: 3", r"a\.toml: .*line 2"),
         ("a.toml", "lr = 1\nLR = 2", "lr is set twice"),
         ("a.json", '{"lr": 1, "lr": 2}', "lr is set twice"),

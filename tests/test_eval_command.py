@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from miniatures import ijb_a, ijb_b, lfw, lines, own, pack, put, ytf
+from miniatures import ijb_a, ijb_b, lfw, megaface, own, pack, ytf
 
 import angaug
 from angaug.cli import main
@@ -14,7 +14,7 @@ def flags(paths, names=("--data", "--pairs")):
     return [each for pair in zip(names, paths, strict=False) for each in pair]
 
 
-@pytest.mark.parametrize("miniature", [own, lfw, pack, ytf, ijb_a, ijb_b])
+@pytest.mark.parametrize("miniature", [own, lfw, megaface, pack, ytf, ijb_a, ijb_b])
 def test_every_layout_of_the_same_pairs_gives_the_same_tar(
     command, trained, people, tmp_path, miniature
 ):
@@ -28,7 +28,7 @@ def test_every_layout_of_the_same_pairs_gives_the_same_tar(
     assert len(list(tmp_path.glob("plots/*-roc.png"))) == 1
 
 
-@pytest.mark.parametrize("miniature", [lfw, pack, ijb_a])
+@pytest.mark.parametrize("miniature", [lfw, megaface, pack, ijb_a])
 def test_any_of_them_validates_training(command, drawn, people, tmp_path, miniature):
     paths = miniature(tmp_path / "set", people)
     settings = (
@@ -47,12 +47,7 @@ def test_any_of_them_validates_training(command, drawn, people, tmp_path, miniat
 
 
 def test_megaface(command, trained, people, tmp_path):
-    listed = {"facescrub": [f"P{i}/{n}.jpg" for i in range(5) for n in range(3)]}
-    listed["megaface"] = [f"P{i}/{n}.jpg" for i in range(5, 20) for n in range(3)]
-    for name, paths in listed.items():
-        lines(tmp_path / f"data/{name}_lst", paths)
-        for path in paths:
-            put(people[int(path[1:-6])][int(path[-5])][1], tmp_path / f"data/{name}_images" / path)
+    megaface(tmp_path, people)
     units = angaug.load(trained)([crop for person in people for _, crop in person])
     scores = units[:15] @ units.T
     hits = [

@@ -7,14 +7,17 @@ import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import time
 
+import numpy as np
 import pytest
 import torch
+from builds import ROOT
 
 from angaug.cli import main
 from angaug.models.loading import load_checkpoint
-from angaug.training import loop
+from angaug.training import hardware, loop
 
 
 def flags(drawn, out, *more, steps=14):
@@ -30,7 +33,7 @@ def assert_same_run(folder, other):
         ours, theirs = (load_checkpoint(each / name) for each in (folder, other))
         assert ours["step"] == theirs["step"] and ours.get("scaler") == theirs.get("scaler")
         tensors = [
-            [each["backbone"], each["head"], each.get("optimizer", {}).get("state", {})]
+            [each["backbone"], each["head"], [o["state"] for o in each.get("optimizers", [])]]
             for each in (ours, theirs)
         ]
         torch.testing.assert_close(*tensors, rtol=0, atol=0)
@@ -44,14 +47,30 @@ def assert_same_run(folder, other):
     assert ours == theirs
 
 
-@pytest.mark.parametrize("settings", ["--optimizer adamw", "--optimizer sgd --precision fp16"])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl_c", "sigterm"])
-def test_stopped_in_the_middle_of_an_epoch(command, drawn, tmp_path, monkeypatch, settings, number):
+PAPER = "--recipe paper --backbone small --dim 16 --batch-size 8"  # passes of 5 and of 2 steps
+
+
+@pytest.mark.parametrize(
+    ("settings", "stop"),
+    [
+        ("--optimizer adamw", 7),
+        ("--optimizer sgd --precision fp16", 7),
+        ("--optimizer ranger", 7),
+        ("--sample-rate 0.5 --accumulate 2 --oversample 4", 7),
+        (PAPER, 6),
+        (f"{PAPER} --optimizer ranger", 10),
+        *[(f"--method {name}", 7) for name in ("softmax", "center", "adaface", "cosface")],
+        ("--method ftl --ftl-pretrain 0.4", 7),
+        ("--method ftl --ftl-pretrain 0.4", 9),
+    ],
+)
+def test_stopped_in_the_middle_of_an_epoch(command, drawn, tmp_path, monkeypatch, settings, stop):
+    number = signal.SIGINT if stop % 2 else signal.SIGTERM
     whole, broken, step = tmp_path / "whole", tmp_path / "broken", loop.train_step
     command(*flags(drawn, whole, *settings.split()))
 
     def signalled(run, batch):
-        if run.step == 6:
+        if run.step == stop - 1:
             signal.raise_signal(number)
         return step(run, batch)
 
@@ -59,7 +78,7 @@ def test_stopped_in_the_middle_of_an_epoch(command, drawn, tmp_path, monkeypatch
     assert main(flags(drawn, broken, *settings.split())) == 130
     with (broken / "metrics.jsonl").open("a") as file:
         file.write('{"step": 7, "lo')
-    assert "going on from step 7" in command(
+    assert f"going on from step {stop}" in command(
         *flags(drawn, broken, *settings.split(), "--workers", 1)
     )
     assert_same_run(broken, whole)
@@ -95,12 +114,12 @@ def test_killed_at_random_moments(drawn, tmp_path, capsys, kills):
 def test_another_run_is_refused_and_nothing_is_overwritten(command, drawn, tmp_path):
     run, moved = tmp_path / "run", shutil.copytree(drawn, tmp_path / "moved")
     command(*flags(drawn, run, steps=2))
-    before = {path: path.read_bytes() for path in run.iterdir()}
+    before = {path: path.read_bytes() for path in run.rglob("*.*")}
     assert "finished already" in command(*flags(moved, run, steps=2))
     assert "--steps was 2 and is now 3" in command(*flags(drawn, run, steps=3), fails=True)
     (moved / "train/train-person-8").rename(moved / "train/train-person-9")
     assert "train and is now another set" in command(*flags(moved, run, steps=2), fails=True)
-    assert {path: path.read_bytes() for path in run.iterdir()} == before
+    assert {path: path.read_bytes() for path in run.rglob("*.*")} == before
     (run / "checkpoint.pt").unlink()
     assert "but no checkpoint.pt" in command(*flags(drawn, run, steps=2), fails=True)
 
@@ -111,3 +130,38 @@ def test_a_start_that_ran_out_of_memory_can_be_changed(command, drawn, tmp_path,
         assert "lower --batch-size" in command(*flags(drawn, "run", steps=2), fails=True)
     command(*flags(drawn, "run", "--batch-size", 8, steps=2))
     assert load_checkpoint(tmp_path / "run")["config"]["batch_size"] == 8
+
+
+def test_a_run_keeps_the_batch_that_was_chosen_for_it(command, drawn, tmp_path, monkeypatch):
+    arguments = (
+        "train",
+        "--data",
+        drawn / "train",
+        "--backbone",
+        "small",
+        "--steps",
+        1,
+        "--out",
+        "r",
+    )
+    command(*arguments)
+    monkeypatch.setattr(hardware, "pick_batch_size", lambda *_, **__: 8)  # another card
+    assert "finished already" in command(*arguments)
+
+
+def test_a_run_of_format_1_opens_and_goes_on(command, drawn, tmp_path):
+    """It was stopped at step 7. `val.npz` is what the release that wrote it embedded."""
+    with tarfile.open(ROOT / "tests/stored/format-1.tar.xz") as archive:
+        archive.extractall(run := tmp_path / "run", filter="data")
+    stored, state = torch.load(run / "checkpoint.pt", weights_only=True), load_checkpoint(run)
+    assert stored["format_version"] == 1 and load_checkpoint(run / "best.pt")["step"] == 4
+    torch.testing.assert_close(state["optimizers"][0]["state"], stored["optimizer"]["state"])
+    command("embed", run, drawn / "val", "--out", "now.npz")
+    now, then = (np.load(path)["embeddings"] for path in ("now.npz", run / "val.npz"))
+    np.testing.assert_allclose(now, then, atol=1e-3)
+
+    (tmp_path / "old.json").write_text(json.dumps(stored["config"]))
+    sets = "--data", drawn / "train", "--val", drawn / "val", "--out", run
+    assert "going on from step 7" in command("train", "--config", "old.json", *sets)
+    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_bytes().splitlines()]
+    assert [row["step"] for row in rows] == [1, 4, 8, 10] and rows[2]["loss"] > 0

@@ -9,14 +9,17 @@ import numpy as np
 import pytest
 import torch
 from builds import ROOT
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from angaug import margin_logits
 from angaug.cli import main
 from angaug.evaluation.all_pairs import all_pairs
+from angaug.heads.base import Rows
 from angaug.models.loading import load_checkpoint
 from angaug.training import loop
+from angaug.training.build import build_run
 from angaug.training.config import make_config
-from angaug.training.run import build_run
+from angaug.training.metrics import measure, step_result, tally
 
 
 def train(drawn, out, *flags):
@@ -51,7 +54,7 @@ def test_what_a_run_leaves(trained):
     assert result["tar@far=0.01"] == last["tar@far=0.01"] and result["tar@far=0.001"] is None
     assert last["step"] == 12 and last["spread"] == last["strength"] * last["covariance_trace"]
     state = torch.load(trained / "checkpoint.pt", weights_only=True)
-    assert state["identities"][3] == "train-person-3" and state["format_version"] == 1
+    assert state["identities"][3] == "train-person-3" and state["format_version"] == 2
 
 
 def test_the_seed_alone_decides_the_weights(drawn, trained, tmp_path):
@@ -79,28 +82,8 @@ def test_resnet50_loss_falls_on_a_few_batches(drawn):
 def test_the_published_schedule(drawn):
     flags = {"data": drawn / "train", "backbone": "small", "batch_size": 64, "steps": 32_000}
     run = build_run(make_config(flags))
-    for run.step, expected in [(0, 0.1), (19_999, 0.1), (20_000, 0.01), (28_000, 0.001)]:
-        assert run.learning_rate() == pytest.approx(expected * 64 / 512)
-
-
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_runs(drawn, tmp_path, precision):
-    assert train(drawn, tmp_path, "--steps", 2, "--precision", precision, "--batch-size", 4) == 0
-    assert 5 < summary(tmp_path)["loss"] < 40
-
-
-def test_momentum_is_sound_after_a_skipped_first_step(drawn):
-    flags = {"backbone": "small", "precision": "fp16", "batch_size": 4, "workers": 0}
-    run = build_run(make_config({"data": drawn / "train"} | flags))
-    run.scaler = torch.GradScaler(run.device.type, init_scale=2.0**60)
-    before = run.head.weight.detach().clone()
-    torch._C._set_deterministic_algorithms(True, warn_only=True)  # new arrays start as NaN
-    try:
-        loop.train_step(run, next(run.loader.batches([np.array([0, 30, 48, 53])])))
-    finally:
-        torch._C._set_deterministic_algorithms(False)
-    assert torch.equal(run.head.weight, before)
-    assert not run.optimizer.state[run.head.weight]["momentum_buffer"].any()
+    for step, expected in [(0, 0.1), (19_999, 0.1), (20_000, 0.01), (28_000, 0.001)]:
+        assert run.optimizer_at(step)[1] == pytest.approx(expected * 64 / 512)
 
 
 def test_a_full_disk_gets_a_message(command, drawn, tmp_path):
@@ -137,19 +120,36 @@ def test_the_margins_warm_up_keeps_its_cost_at_a_right_angle(drawn):
     torch.testing.assert_close(rest, [first, first])
 
 
-def test_divergence_stops_the_run_and_spares_the_checkpoint(drawn, tmp_path, monkeypatch, capsys):
-    step = loop.train_step
+def test_tensorboard_has_the_metrics(trained):
+    events = EventAccumulator(str(trained / "tensorboard")).Reload()
+    series = {tag: events.Scalars(tag) for tag in events.Tags()["scalars"]}
+    last = metrics(trained)[-1]
+    for tag, key in {
+        "loss/normal": "normal_loss",
+        "loss/rare": "rare_loss",
+        "accuracy/normal": "normal_accuracy",
+        "accuracy/rare": "rare_accuracy",
+        "draws/strength": "strength",
+        "draws/covariance_trace": "covariance_trace",
+    }.items():
+        assert (series[tag][-1].step, series[tag][-1].value) == (12, pytest.approx(last[key]))
+    assert last["normal_loss"] < last["loss"] < last["rare_loss"]
+    assert [0 < each.value < 1 for each in series["run/data_wait_share"]] == [True, True]
 
-    def spoilt(run, batch):
-        if run.step == 5:
-            run.head.weight.data[0] = torch.nan
-        return step(run, batch)
 
-    monkeypatch.setattr(loop, "train_step", spoilt)
-    assert train(drawn, tmp_path, "--steps", 20, "--val-every", 1) == 1
-    assert "diverged" in capsys.readouterr().err
-    state = load_checkpoint(tmp_path)
-    assert state["step"] == 4 and state["head"]["weight"].isfinite().all()
+def test_accuracy_is_of_the_nearest_centre(drawn, monkeypatch):
+    monkeypatch.setattr("angaug.training.metrics._CLASSES_AT_ONCE", 4)
+    run = build_run(make_config({"data": drawn / "train", "recipe": "cpu"}))
+    labels, nearest = torch.tensor([0, 1, 1, 1, 8, 5]), [0, 1, 1, 7, 8, 4]
+    rows = Rows(run.head.weight[nearest], labels, 0.0, 0, None)
+    found = measure(run, [step_result([tally(run, rows, torch.arange(6.0))])])
+    expected = {"normal_accuracy": 0.75, "rare_accuracy": 0.5, "normal_loss": 1.5, "rare_loss": 4.5}
+    assert {key: found[key] for key in expected} == expected
+
+
+def test_help_does_not_import_torch():
+    script = "import angaug.cli, sys; angaug.cli._parser(); sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize(
@@ -161,6 +161,11 @@ def test_divergence_stops_the_run_and_spares_the_checkpoint(drawn, tmp_path, mon
         (["--device", "gpu"], "--device gpu cannot be used"),
         (["--steps", "0"], "--steps must be at least 1, got 0"),
         (["--steps", "1", "--epochs", "1"], "not both"),
+        (["--accumulate", "9"], "a batch of 16 images cannot be split in 9"),
+        (["--drop-rare", "--rare-threshold", "23"], "fewer than two normal identities"),
+        (["--method", "softmax", "--sample-rate", "0.1"], "needs the fused op"),
+        (["--rare-lr", "0.1"], "need --passes alternate"),
+        (["--init", "nowhere"], "nowhere does not exist"),
         (["--config", "missing.toml"], "missing.toml"),
     ],
 )

@@ -1,18 +1,19 @@
 """Running a backbone over images."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from tqdm import tqdm
 
 from angaug.data.faces import Images
 from angaug.data.images import SIDE, Pixels, UnreadableImage, decode, to_input
-from angaug.data.loader import Loader, in_order
+from angaug.data.loader import Indices, Loader, in_order
 from angaug.errors import InputError
 from angaug.models.backbone import Backbone
 from angaug.models.loading import load_backbone
@@ -21,29 +22,43 @@ Vectors = NDArray[np.float32]  # (N, D)
 Mask = NDArray[np.bool_]
 
 
-@torch.inference_mode()
+@torch.no_grad()
+def embedded_batches(
+    backbone: Backbone, loader: Loader, indices: Indices, *, mirror: bool = True
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The readable images' indices, and (2, B, D) raw embeddings: theirs and their mirror images'.
+
+    Without `mirror`, (1, B, D).
+    """
+    device = next((each.device for each in backbone.parameters()), torch.device("cpu"))
+    was_training, order = backbone.training, [indices[at] for at in in_order(len(indices), 64)]
+    backbone.eval()
+    with tqdm(total=len(indices), desc="embedding", unit=" images", leave=False, delay=3) as bar:
+        for batch in loader.batches(order, pin=device.type == "cuda"):
+            if not len(batch.indices):
+                continue
+            images = to_input(batch.pixels.to(device))
+            views = torch.stack([backbone(images), *([backbone(images.flip(3))] if mirror else [])])
+            if not views.isfinite().all():
+                raise InputError("the model gives embeddings that are not finite")
+            yield batch.indices, views
+            bar.update(len(images))
+    backbone.train(was_training)
+
+
 def embed(
-    backbone: Backbone, loader: Loader, *, mirror: bool = True, batch_size: int = 64
+    backbone: Backbone, loader: Loader, indices: Indices | None = None, *, mirror: bool = True
 ) -> tuple[Vectors, Mask]:
     """Raw embeddings, each added to its mirror image's, and which images were readable.
 
-    The row of an unreadable image is zero.
+    `indices`, in rising order, chooses some of the images. The row of an unreadable one is zero.
     """
-    device = next((each.device for each in backbone.parameters()), torch.device("cpu"))
-    total, was_training = len(loader.images), backbone.training
-    vectors, readable = np.zeros((total, backbone.dim), np.float32), np.zeros(total, bool)
-    backbone.eval()
-    with tqdm(total=total, desc="embedding", unit=" images", leave=False, delay=3) as bar:
-        for batch in loader.batches(in_order(total, batch_size), pin=device.type == "cuda"):
-            if not len(indices := batch.indices.numpy()):
-                continue
-            images = to_input(batch.pixels.to(device))
-            output = backbone(images) + backbone(images.flip(3)) if mirror else backbone(images)
-            vectors[indices], readable[indices] = output.cpu().numpy(), True
-            if not np.isfinite(vectors[indices]).all():
-                raise InputError("the model gives embeddings that are not finite")
-            bar.update(len(indices))
-    backbone.train(was_training)
+    indices = np.arange(len(loader.images)) if indices is None else indices
+    vectors = np.zeros((len(indices), backbone.dim), np.float32)
+    readable = np.zeros(len(indices), bool)
+    for read, views in embedded_batches(backbone, loader, indices, mirror=mirror):
+        rows = np.searchsorted(indices, read.numpy())
+        vectors[rows], readable[rows] = views.sum(0).cpu().numpy(), True
     return vectors, readable
 
 

@@ -47,10 +47,8 @@ class Pairs(Benchmark):
         result, thresholds = listed_pairs(scores, same, who[:, 0], who[:, 1])
         for far, threshold in thresholds.items() if self.owners is None else ():
             accepted = scores[same] > threshold
-            by_fold = Figure.over_folds(
-                [accepted[folds[same] == f].mean() for f in set(folds[same])]
-            )
-            result.figures[f"tar@far={far:g}"] = Figure(float(accepted.mean()), by_fold.spread)
+            by_fold = [accepted[folds[same] == f].mean() for f in np.unique(folds[same])]
+            result.figures[f"tar@far={far:g}"] = Figure.over_folds(by_fold, float(accepted.mean()))
         result.counts["pairs_left_out"] = int((~kept).sum())
         return Result({"accuracy": fold_accuracy(scores, same, folds)}) | result
 

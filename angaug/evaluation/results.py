@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,28 +23,42 @@ _RESAMPLES = 200
 class Figure:
     """A fraction, or None if there are too few pairs to resolve it.
 
-    `spread` gives {"std"} over folds or splits, or {"low", "high"}: a 95% interval. It is a
+    `replicates` gives it again on each resampling of the identities, or else of the `folds`. The
+    resamplings depend only on the benchmark, so two models' replicates are paired. It is a
     function because training has no use for it.
     """
 
     value: float | None
-    spread: Callable[[], dict[str, float]] = dict
+    replicates: Callable[[], list[float]] = list
+    folds: tuple[float, ...] = ()
 
     @staticmethod
-    def over_folds(values: Collection[float]) -> "Figure":
-        return Figure(float(np.mean(list(values))), lambda: {"std": float(np.std(list(values)))})
+    def over_folds(values: Collection[float], value: float | None = None) -> "Figure":
+        """`value` stands in for the folds' mean."""
+        folds, mean = np.array(list(values)), float(np.mean(list(values)))
+        middle = mean if value is None else value
+
+        def statistic(weights: Weights) -> float:
+            return middle - mean + float(np.average(folds, weights=weights))
+
+        return Figure(middle, partial(resampled, len(folds), statistic), tuple(folds.tolist()))
+
+    def spread(self) -> dict[str, float]:
+        """{"std"} over folds or splits, or {"low", "high"}: a 95% interval."""
+        if self.folds:
+            return {"std": float(np.std(self.folds))}
+        if not (values := [value for value in self.replicates() if np.isfinite(value)]):
+            return {}
+        low, high = np.percentile(values, [2.5, 97.5]).tolist()
+        return {"low": low, "high": high}
 
 
-def resampled(identities: int, statistic: Callable[[Weights], float]) -> dict[str, float]:
+def resampled(identities: int, statistic: Callable[[Weights], float]) -> list[float]:
     """The bootstrap over identities. `statistic` gets how often each one was drawn."""
     random = np.random.default_rng(0)
     draws = (random.integers(identities, size=identities) for _ in range(_RESAMPLES))
     with np.errstate(invalid="ignore", divide="ignore"):
-        values = [statistic(np.bincount(each, minlength=identities) * 1.0) for each in draws]
-    if not (values := [value for value in values if np.isfinite(value)]):
-        return {}
-    low, high = np.percentile(values, [2.5, 97.5]).tolist()
-    return {"low": low, "high": high}
+        return [statistic(np.bincount(each, minlength=identities) * 1.0) for each in draws]
 
 
 def share(hits: Mask, owners: Integers) -> Figure:
@@ -51,12 +66,12 @@ def share(hits: Mask, owners: Integers) -> Figure:
     if not len(hits):
         return Figure(None)
 
-    def spread() -> dict[str, float]:
+    def replicates() -> list[float]:
         index = np.unique(owners, return_inverse=True)[1]
         hit, tried = np.bincount(index, hits), np.bincount(index)
         return resampled(len(tried), lambda weights: float(weights @ hit / (weights @ tried)))
 
-    return Figure(float(hits.mean()), spread)
+    return Figure(float(hits.mean()), replicates)
 
 
 @dataclass

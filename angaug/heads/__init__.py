@@ -1,0 +1,1 @@
+COVARIANCES = ("residuals", "centres", "isotropic", "shrink")

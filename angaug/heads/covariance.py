@@ -4,10 +4,9 @@ The functions that run at every step never make the host wait for a device.
 """
 
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
+from angaug import distributed
 from angaug.ops import checks
 
 # Added to each variance, in proportion, so that a singular Σ factorises in float32.
@@ -38,19 +37,17 @@ def best_photographed(counts: Tensor) -> Tensor:
     return counts >= least.clamp(min=2)
 
 
-def estimate(embeddings: Tensor, centres: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+def estimate(residuals: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     """The weighted mean of the residuals' outer products over all ranks, and the total weight.
 
     A row that is not finite is left out.
     """
-    residuals = F.normalize(embeddings.float()) - F.normalize(centres.float())  # (B, D)
     finite = residuals.isfinite().all(1)
     shares = shares * finite
     scatter = _gram(residuals.where(finite[:, None], 0) * shares.sqrt()[:, None])
     total = shares.sum()
-    if dist.is_available() and dist.is_initialized():
-        both = torch.cat([scatter.flatten(), total[None]])
-        dist.all_reduce(both)
+    if distributed.ranks() > 1:
+        both = distributed.total(torch.cat([scatter.flatten(), total[None]]))
         scatter, total = both[:-1].view_as(scatter), both[-1]
     return scatter / total.clamp(min=1e-30), total
 

@@ -11,15 +11,16 @@ import torch
 from angaug.errors import InputError
 from angaug.models import BACKBONES
 from angaug.models.backbone import Backbone
+from angaug.models.filtered import Filter, Filtered
 from angaug.models.iresnet import IResNet
+from angaug.models.migration import FORMAT_VERSION, migrated
 from angaug.models.mobilefacenet import MobileFaceNet
 from angaug.models.onnx import OnnxBackbone
 
 CHECKPOINT = "checkpoint.pt"
-FORMAT_VERSION = 1
 
 
-def _locate(run: Path) -> Path:
+def locate(run: Path) -> Path:
     path = run / CHECKPOINT if run.is_dir() else run
     if not path.is_file():
         raise InputError(f"{path} does not exist; give a run folder, a checkpoint or an ONNX file")
@@ -28,23 +29,28 @@ def _locate(run: Path) -> Path:
 
 def load_checkpoint(run: Path) -> dict[str, Any]:
     """`run` is a run folder or a file."""
-    path = _locate(run)
+    path = locate(run)
     try:
         state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception:  # a damaged pickle can raise nearly anything
         state = None
     if not isinstance(state, dict):
         raise InputError(f"{path} is damaged, or holds more than tensors and plain values")
-    if state.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+    if "format_version" not in state:
+        return state
+    if state["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise InputError(
-            f"{path} has format version {state['format_version']}, and this angaug reads "
+            f"{path} has format version {state['format_version']}, and this angaug reads up to "
             f"{FORMAT_VERSION}; upgrade angaug"
         )
-    return state
+    try:
+        return migrated(state)
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{path} is not a whole angaug checkpoint ({error!r})") from None
 
 
 def load_backbone(run: Path) -> Backbone:
-    path = _locate(run)
+    path = locate(run)
     if path.suffix.lower() == ".onnx":
         return OnnxBackbone(path.read_bytes(), path)
     state = load_checkpoint(path)
@@ -53,6 +59,9 @@ def load_backbone(run: Path) -> Backbone:
             if "format_version" in state:
                 config, weights = state["config"], state["backbone"]
                 backbone = BACKBONES[config["backbone"]](config["dim"], config["dropout"])
+                if own := {k: v for k, v in state["head"].items() if k.startswith("filter.")}:
+                    backbone = Filtered(backbone, Filter(backbone.dim))
+                    weights = own | {f"encoder.{k}": v for k, v in weights.items()}
             else:
                 weights = state.get("state_dict_backbone", state)
                 weights = {re.sub(r"^(module|_orig_mod)\.", "", k): v for k, v in weights.items()}

@@ -1,0 +1,1 @@
+BACKENDS = ("auto", "cpu", "cuda", "triton", "torch", "reference")

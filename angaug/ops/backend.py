@@ -76,6 +76,13 @@ def padded(classes: int) -> int:
     return (classes + 31) // 32 * 32
 
 
+def merge_sums(sums: Tensor) -> Tensor:
+    """Adds (ranges, B, slots, 3) sums over the ranges."""
+    shifts = sums[..., :1]
+    shift = shifts.amax(0)
+    return torch.cat([shift, (sums[..., 1:] * (shifts - shift).exp2()).sum(0)], dim=2)
+
+
 class Backend(ABC):
     """No step is given an empty batch."""
 

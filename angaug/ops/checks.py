@@ -93,6 +93,11 @@ def batch(embeddings: Tensor, weight: Tensor, labels: Tensor) -> None:
         raise TypeError(f"labels must be integers, got {labels.dtype}")
 
 
+def reduction(value: str) -> None:
+    if value not in ("mean", "sum", "none"):
+        raise ValueError(f'reduction must be "mean", "sum" or "none", got {value!r}')
+
+
 def label_error(label: int, classes: int) -> ValueError:
     return ValueError(
         f"labels must be from 0 to {classes - 1}, as weight has {classes} classes, got {label}"

@@ -19,6 +19,7 @@ from angaug.ops.backend import (
     Gradients,
     Saved,
     Upstream,
+    merge_sums,
 )
 from angaug.ops.labels import watch
 
@@ -53,13 +54,13 @@ class TorchBackend(Backend):
             shift = x.amax(2).clamp_(min=-2 * scale)
             terms = _exp2(x - shift[..., None])
             chunk = torch.stack([shift, terms.sum(2), terms.mul_(x).sum(2)], dim=2)
-            sums = _merge(torch.stack([sums, chunk]))
+            sums = merge_sums(torch.stack([sums, chunk]))
         return sums[None]
 
     def finish(self, batch: Batch, saved: Saved, sums: Tensor) -> Tensor:
         scale, share = batch.margin[0], 1 / batch.slots
         r, _, logit, _ = saved.targets.unbind(2)
-        shift, total, moment = _exact(_merge(sums)).unbind(2)
+        shift, total, moment = _exact(merge_sums(sums)).unbind(2)
         gap = (shift + total.log2()) / LOG2E - logit
         loss, miss = torch.logaddexp(gap, torch.zeros_like(gap)), gap.sigmoid()
         mean_logit = torch.where(total == 0, 0, moment / (total * LOG2E))
@@ -213,12 +214,6 @@ def _chunks(batch: Batch, saved: Saved) -> Iterator[tuple[slice, Tensor]]:
         chunk = slice(first, min(first + size, classes))
         a, p = saved.products[:rows, None, chunk], saved.products[rows:, chunk]
         yield chunk, torch.addcmul(a, augmented, p) if len(p) else a.clone()
-
-
-def _merge(sums: Tensor) -> Tensor:
-    shifts = sums[..., :1]
-    shift = shifts.amax(0)
-    return torch.cat([shift, (sums[..., 1:] * (shifts - shift).exp2()).sum(0)], dim=2)
 
 
 def _rows_backward(

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from angaug.ops import checks, custom_op, reference, selection
-from angaug.ops.values import Gaussian, Margin
+from angaug.ops import BACKENDS, checks, custom_op, reference
+from angaug.ops.margin import Margin
+from angaug.ops.values import Gaussian
 
 DEFAULT_MARGIN = Margin()
 
@@ -35,8 +36,7 @@ def margin_loss(
     Returns:
         float32, or float64 if the embeddings or the weight are.
     """
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f'reduction must be "mean", "sum" or "none", got {reduction!r}')
+    checks.reduction(reduction)
     return _run(embeddings, weight, labels, noise, margin, augment, reduction, backend)
 
 
@@ -69,9 +69,8 @@ def _run(
 ) -> Tensor:
     checks.batch(embeddings, weight, labels)
     _check_options(embeddings, noise, margin, augment, backend)
-    dtype = torch.float64 if torch.float64 in (embeddings.dtype, weight.dtype) else torch.float32
-    numbers = [float(margin.scale), float(margin.m1), float(margin.m2), float(margin.m3)]
-    labels = _plain(labels, torch.int64)
+    inputs, numbers, precision = kernel_inputs(embeddings, weight, labels, augment, margin)
+    dtype, labels = inputs[0].dtype, inputs[2]
 
     if backend == "reference":
         if not torch.compiler.is_compiling():
@@ -88,10 +87,18 @@ def _run(
         source = noise.factor.to(dtype), noise.strength.to(dtype), noise.seed, noise.count
     else:
         source = None if noise is None else noise.detach().to(dtype), None, None, 0
-    augment = None if augment is None else augment.contiguous()
-    inputs = _plain(embeddings, dtype), _plain(weight, dtype), labels, augment
-    precision = _precision(embeddings, weight)
     return custom_op.margin(*inputs, *source, numbers, precision, output, backend)
+
+
+def kernel_inputs(
+    embeddings: Tensor, weight: Tensor, labels: Tensor, augment: Tensor | None, margin: Margin
+) -> tuple[tuple[Tensor, Tensor, Tensor, Tensor | None], list[float], torch.dtype]:
+    """The four tensors, the margin and the precision, as a `Batch` has them."""
+    dtype = torch.float64 if torch.float64 in (embeddings.dtype, weight.dtype) else torch.float32
+    augment = None if augment is None else augment.contiguous()
+    inputs = _plain(embeddings, dtype), _plain(weight, dtype), _plain(labels, torch.int64), augment
+    numbers = [float(margin.scale), float(margin.m1), float(margin.m2), float(margin.m3)]
+    return inputs, numbers, _precision(embeddings, weight)
 
 
 def _plain(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -114,8 +121,8 @@ def _check_options(
 ) -> None:
     if not isinstance(margin, Margin):
         raise TypeError(f"margin must be an angaug.Margin, got {margin!r}")
-    if backend not in selection.NAMES:
-        raise ValueError(f"backend must be one of {', '.join(selection.NAMES)}, got {backend!r}")
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, got {backend!r}")
     if augment is not None:
         checks.per_row("augment", augment, embeddings)
         if augment.dtype != torch.bool:

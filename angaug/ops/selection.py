@@ -9,14 +9,11 @@ from types import ModuleType
 
 import torch
 
+from angaug.errors import BackendUnavailable
 from angaug.ops.backend import Backend
 from angaug.ops.chunked import TorchBackend
 from angaug.ops.cpu import CpuBackend
 from angaug.ops.cuda import CudaBackend
-
-
-class BackendUnavailable(RuntimeError):
-    """A back end cannot run here. The message says why, and what would mend it."""
 
 
 def _native_module() -> ModuleType:
@@ -93,7 +90,6 @@ LOADERS: dict[str, Callable[[torch.device], Backend]] = {
     "triton": _triton,
     "torch": lambda device: TorchBackend(),
 }
-NAMES = ("auto", *LOADERS, "reference")
 _NATIVE = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}  # for each kind of device, in order
 
 

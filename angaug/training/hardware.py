@@ -1,10 +1,12 @@
 """The settings that depend on the machine: device, precision, batch size and workers."""
 
 import ctypes
+import os
 import platform
 import re
 from pathlib import Path
 
+import cv2
 import torch
 
 from angaug.data.parallel import cores
@@ -19,13 +21,18 @@ def pick_device(name: str) -> torch.device:
             torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         )
         name = found.type if found else "cpu"
+    if name == "cuda" and "LOCAL_RANK" in os.environ:
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
-        return torch.ones(1, device=name).add_(1).device
+        device = torch.ones(1, device=name).add_(1).device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).strip().partition("\n")[0]
         if "no kernel image" in reason:
             reason += ". This build of torch does not support the card: see docs/gpus.md"
         raise InputError(f"--device {name} cannot be used: {reason}") from None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
 
 
 def device_name(device: torch.device) -> str:
@@ -54,11 +61,19 @@ def pick_batch_size(device: torch.device, image_mib: float, fixed_mib: float) ->
     return next((size for size in (512, 256, 128, 64, 32, 16) if size * image_mib <= room), 8)
 
 
-def pick_workers(device: torch.device, asked: int | None) -> int:
+def pick_workers(device: torch.device, asked: int | None, own_cores: int | None = None) -> int:
     """On a CPU, workers would only take cores from the network."""
     if asked is not None:
         return asked
-    return 0 if device.type == "cpu" else min(8, cores() - 1)
+    own_cores = own_cores or cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return 0 if device.type == "cpu" else min(8, max(0, own_cores - 1))
+
+
+def prepare_process() -> None:
+    cv2.utils.logging.setLogLevel(
+        cv2.utils.logging.LOG_LEVEL_SILENT
+    )  # we name bad images ourselves
+    keep_freed_memory()
 
 
 def keep_freed_memory() -> None:

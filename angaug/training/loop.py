@@ -1,73 +1,107 @@
 """The training loop."""
 
-import math
+import dataclasses
 import os
 import signal
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
-import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from angaug.data.images import to_input
-from angaug.data.loader import Decoded, shuffled
-from angaug.evaluation.embedding import embed
-from angaug.models.loading import CHECKPOINT, load_checkpoint
-from angaug.training.checkpoint import diverged, resume, save_best, save_checkpoint
-from angaug.training.config import Config
-from angaug.training.folder import METRICS, SUMMARY, claimed
-from angaug.training.hardware import DTYPES
+from angaug import distributed
+from angaug.errors import InputError
+from angaug.training import checkpoint
+from angaug.training.build import build_run
+from angaug.training.config import LOCAL, Config, make_config
+from angaug.training.folder import SUMMARY, claimed
+from angaug.training.metrics import measure, validate
+from angaug.training.ranks import joined, suggest_torchrun
 from angaug.training.report import Report
-from angaug.training.run import Run, build_run
+from angaug.training.run import Run
+from angaug.training.start import start_centres
+from angaug.training.step import train_step
+
+
+def command(config: Path | None, **flags: object) -> None:
+    train(make_config(flags, config))
 
 
 def train(config: Config) -> None:
-    """Fills the run folder, going on from its checkpoint if it has one."""
-    run = build_run(config)
-    with claimed(config.out, config.recipe) as folder:
-        # A start that failed before its first step, say for lack of memory, binds nobody.
-        logged = (folder / METRICS).exists() and (folder / METRICS).stat().st_size
-        if (folder / CHECKPOINT).exists() and (logged or load_checkpoint(folder).get("step") != 0):
-            resume(run, folder)
-        else:
-            save_checkpoint(run, folder)
-        if run.step == run.steps and (folder / SUMMARY).exists():
-            print(f"{folder} is finished already.")
+    """Fills the run folder, going on from its checkpoint if it has one. Only rank 0 touches it."""
+    with joined(config.device):
+        _train(config)
+
+
+def _train(config: Config) -> None:
+    with ExitStack() as stack:
+        first = distributed.rank() == 0
+        # What fits depends on the cards, and a run must be able to move to others.
+        stored = distributed.from_first(checkpoint.stored_batch_size(config.out) if first else None)
+        run = build_run(dataclasses.replace(config, batch_size=config.batch_size or stored))
+        _check_that_ranks_agree(run)
+        folder = stack.enter_context(claimed(config.out, config.recipe)) if first else Path()
+        folder = distributed.from_first(folder)
+        if not checkpoint.resume(run, folder):
+            if config.init:
+                labels = torch.from_numpy(run.faces.labels)
+                start_centres(run.head, run.backbone, run.loader, labels)
+            checkpoint.save_checkpoint(run, folder)
+        if distributed.from_first(run.step == run.steps and (folder / SUMMARY).exists()):
+            print(f"{folder} is finished already.\n" * first, end="")
             return
-        with Report(run, folder) as report, _stop_requests() as stop:
-            _take_steps(run, report, stop)
+        suggest_torchrun(config.device, run.device)
+        report = stack.enter_context(Report(run, folder)) if first else None
+        _take_steps(run, folder, report, stack.enter_context(_stop_requests()))
+        checkpoint.pool_unreadable(run)
+        if report:
             report.finish()
 
 
-def _take_steps(run: Run, report: Report, stop: list[int]) -> None:
+def _check_that_ranks_agree(run: Run) -> None:
+    settings = {k: v for k, v in run.config.as_dict().items() if k not in LOCAL}
+    theirs, sets = distributed.from_first((settings, run.fingerprints))
+    names = [name for name, value in settings.items() if theirs[name] != value]
+    if names := names + checkpoint.other_sets(sets, run):
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in names)
+        raise InputError(f"rank {distributed.rank()} differs from rank 0 in {flags}")
+
+
+def _take_steps(run: Run, folder: Path, report: Report | None, requests: list[int]) -> None:
     """A step is saved before it is recorded, so a run that goes on starts by recording."""
-    config = run.config
-    order = shuffled(len(run.faces), run.batch_size, config.seed, range(run.step, run.steps))
-    _record(run, report)
-    for batch in run.loader.batches(order, pin=run.device.type == "cuda"):
-        if len(batch.indices) > 1:  # batch norm needs two
-            run.unlogged.append(train_step(run, batch))
+    _record(run, folder, report)
+    asked = time.monotonic()
+    for batch in run.batches():
+        waited = time.monotonic() - asked
+        if (result := train_step(run, batch)) is not None:
+            run.unlogged.append(result)
         run.step += 1
-        report.advance(len(batch.indices))
-        if stop or run.at_validation or run.step % (config.save_every or run.steps) == 0:
-            save_checkpoint(run, report.folder)
-            if stop:
-                raise KeyboardInterrupt(f"at step {run.step}; --out {report.folder} continues it")
-        _record(run, report)
+        stops, images = distributed.numbers([len(requests), len(batch.indices)], run.device)
+        if report:
+            report.advance(sum(images), waited)
+        if any(stops) or run.at_validation or run.step % (run.config.save_every or run.steps) == 0:
+            if not run.skips.failing:
+                checkpoint.save_checkpoint(run, folder)
+            elif any(stops) or run.step == run.steps:
+                raise checkpoint.diverged(run, folder)
+        if any(stops):
+            raise KeyboardInterrupt(f"at step {run.step}; --out {folder} continues it")
+        _record(run, folder, report)
+        asked = time.monotonic()
 
 
-def _record(run: Run, report: Report) -> None:
-    if run.at_validation or (
-        run.unlogged and (run.step == 1 or run.step % run.config.log_every == 0)
-    ):
-        metrics, run.unlogged = measure(run, run.unlogged), []
-        if not math.isfinite(metrics.get("loss", 0.0)):
-            raise diverged(run, report.folder)
-        scores = validate(run) if run.at_validation else {}
-        if report.is_best(scores):
-            save_best(run, report.folder)
+def _record(run: Run, folder: Path, report: Report | None) -> None:
+    if not (run.at_validation or (run.unlogged and run.logs(run.step))):
+        return
+    if run.skips.hopeless:
+        raise checkpoint.diverged(run, folder)
+    metrics, run.unlogged = measure(run, run.unlogged), []
+    scores = validate(run) if run.at_validation and not run.skips.failing else {}
+    best = report is not None and report.is_best(scores)
+    if run.at_validation and distributed.from_first(best):
+        checkpoint.save_best(run, folder)
+    if report:
         report.log(metrics, scores)
 
 
@@ -88,63 +122,3 @@ def _stop_requests() -> Iterator[list[int]]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-
-
-StepResult = Tensor  # (2 + D,): the loss, the mean cosine to the label's centre, the mean embedding
-
-
-def train_step(run: Run, batch: Decoded) -> StepResult:
-    """Nothing here makes the host wait for the device."""
-    config, device = run.config, run.device
-    seed = int(np.random.SeedSequence([config.seed, run.step]).generate_state(1)[0])
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
-    pixels = batch.pixels.to(device, non_blocking=True)
-    images = run.augment(to_input(pixels), torch.default_generator)
-    labels = torch.from_numpy(run.faces.labels[batch.indices.numpy()]).to(device, non_blocking=True)
-
-    run.head.margin = run.margin()
-    with torch.autocast(device.type, DTYPES[config.precision], enabled=config.precision != "fp32"):
-        embeddings = run.backbone(images.contiguous(memory_format=torch.channels_last))
-        loss = run.head(embeddings, labels, progress=(run.step + 1) / run.steps)
-    with torch.no_grad():  # before the update, which moves each centre towards this very batch
-        units = F.normalize(embeddings.float())
-        cosine = F.cosine_similarity(units, run.head.weight[labels]).mean()
-        result = torch.cat([loss[None], cosine[None], units.mean(0)])
-
-    run.scaler.scale(loss).backward()
-    run.scaler.unscale_(run.optimizer)
-    torch.nn.utils.clip_grad_norm_(run.backbone.parameters(), config.clip)
-    for group in run.optimizer.param_groups:
-        group["lr"] = run.learning_rate()
-    run.scaler.step(run.optimizer)
-    run.scaler.update()
-    run.optimizer.zero_grad()
-    return result
-
-
-@torch.no_grad()
-def measure(run: Run, recent: list[StepResult]) -> dict[str, float]:
-    """Means over the steps since the last call."""
-    if not recent:
-        return {}
-    mean, head = torch.stack(recent).mean(0), run.head
-    centre_cosines = head.weight @ mean[2:] / head.weight.norm(dim=1).clamp(min=1e-12)
-    metrics = {
-        "loss": mean[0].item(),
-        "lr": run.optimizer.param_groups[0]["lr"],
-        "label_cosine": mean[1].item(),
-        "mean_cosine": centre_cosines.mean().item(),
-    }
-    if head.count and head.source != "none":
-        strength, trace = head.strength * run.step / run.steps, head.covariance.trace().item()
-        metrics |= {"strength": strength, "covariance_trace": trace, "spread": strength * trace}
-    return metrics
-
-
-def validate(run: Run) -> dict[str, float | None]:
-    if run.benchmark is None or run.val_loader is None:
-        return {}
-    embedded = embed(run.backbone, run.val_loader, mirror=run.benchmark.mirror)
-    return run.benchmark.score(*embedded).values()

@@ -9,22 +9,20 @@ from typing import Any, Self
 import torch
 from tqdm import tqdm
 
+from angaug import distributed
 from angaug.data.inspection import describe_long_tail, long_tail
 from angaug.evaluation.results import label
 from angaug.files import replacing
+from angaug.heads.augmented import AugmentedMarginHead
 from angaug.ops.selection import choose
-from angaug.training.folder import CURVES, METRICS, SUMMARY
+from angaug.training.board import Board
+from angaug.training.folder import BOARD, CURVES, METRICS, SUMMARY
 from angaug.training.plots import plot_curves
 from angaug.training.run import Run
 
 FORMAT_VERSION = 1
 # The mean cosine between embeddings and all centres is near 0 in a sound run.
 _COLLAPSED = -0.3
-_SOURCES = {
-    "normal": "Σ is learnt from the normal identities",
-    "given": "no identity is normal, so Σ is the one given",
-    "largest": "no identity is normal, so Σ is learnt from those with the most images",
-}
 
 
 class Report:
@@ -34,6 +32,8 @@ class Report:
         self.scores: dict[str, float | None] = {}
         earlier_seconds = self.history[-1]["seconds"] if self.history else 0
         self.collapsed, self.started = False, time.monotonic() - earlier_seconds
+        self.board = Board(folder / BOARD, run.step) if run.config.tensorboard else None
+        self.waited, self.logged_at = 0.0, time.monotonic()  # for data, since the last line
         print(_banner(run, self.backend, self.folder), flush=True)
         _warn_of_shared_identities(run)
         self.bar = tqdm(
@@ -51,8 +51,11 @@ class Report:
 
     def __exit__(self, *_: object) -> None:
         self.bar.close()
+        if self.board:
+            self.board.close()
 
-    def advance(self, images: int) -> None:
+    def advance(self, images: int, waited_seconds: float) -> None:
+        self.waited += waited_seconds
         self.bar.update(images)
 
     def is_best(self, scores: dict[str, float | None]) -> bool:
@@ -69,6 +72,10 @@ class Report:
         self.history.append(row)
         with (self.folder / METRICS).open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
+        if self.board:
+            share = self.waited / (time.monotonic() - self.logged_at)
+            self.board.add(run.step, metrics | {"data_wait_share": share}, scores)
+        self.waited, self.logged_at = 0.0, time.monotonic()
         if "loss" in row:
             status = f"step {run.step}/{run.steps}, loss {row['loss']:.3f}"
             self.bar.set_postfix_str(status, refresh=False)
@@ -87,7 +94,7 @@ class Report:
     def finish(self) -> None:
         run, last, seconds = self.run, self.history[-1], time.monotonic() - self.started
         self.bar.close()
-        loaders = [loader for loader in (run.loader, run.val_loader) if loader is not None]
+        draws = isinstance(head := run.head, AugmentedMarginHead) and head.count
         summary: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "steps": run.step,
@@ -96,11 +103,12 @@ class Report:
             "backend": self.backend,
             "loss": last.get("loss"),
             **self.scores,
+            "skipped_steps": run.skips.count,
             "collapsed": self.collapsed,
-            "covariance_source": run.head.source if run.head.count else None,
+            "covariance_source": head.source if draws else None,
             "data": long_tail(run.faces, run.config.rare_threshold),
             "unreadable": [
-                each.images.name(i) for each in loaders for i in sorted(each.unreadable)
+                each.images.name(i) for each in run.loaders for i in sorted(each.unreadable)
             ],
             "config": run.config.as_dict(),
         }
@@ -109,6 +117,8 @@ class Report:
             file.write(json.dumps(summary, indent=2).encode() + b"\n")
         if self.collapsed:
             print(self._collapse_warning(), file=sys.stderr)
+        if run.skips.count:
+            print(f"Steps skipped, as their loss or gradient was not finite: {run.skips.count}")
         if summary["unreadable"]:
             print(f"Unreadable images left out: {len(summary['unreadable'])} (see summary.json)")
         print(f"Done in {tqdm.format_interval(seconds)}. The model and its curves: {self.folder}")
@@ -124,6 +134,8 @@ class Report:
 
 
 def _describe_backend(run: Run) -> str:
+    if not isinstance(run.head, AugmentedMarginHead):
+        return "plain PyTorch"
     name = run.config.backend
     return name if name == "reference" else choose(name, run.device, torch.float32).description
 
@@ -168,20 +180,22 @@ def _banner(run: Run, backend: str, folder: Path) -> str:
     if run.benchmark:
         lines.append(f"{'Val':10}{run.benchmark.name}")
 
-    if not head.count:
-        draws = "no draws"
-    elif head.source == "none":
-        draws = "cannot augment, as no identity has two images to learn Σ from"
-    elif not head.rare.any():
-        draws = "no identity is rare, so no row gets draws (see --rare-threshold)"
-    else:
-        draws = f"{head.count} draws for each rare row; {_SOURCES[head.source]}"
+    method = ": ".join(filter(None, (config.method, head.describe())))
+    model = f"{config.backbone}, {config.dim} wide, on {run.device} in {config.precision}"
+    if distributed.ranks() > 1:
+        model += f", {distributed.ranks()} ranks" + " with the classes sharded" * head.sharded
+    if config.init:
+        model += f", from {config.init}"
+    optimizers = f"{config.optimizer}, lr {config.lr:.3g}"
+    if len(run.order.pools) > 1:
+        rare = config.rare_optimizer or config.optimizer
+        optimizers += f"; alternate passes over rare identities: {rare}, lr {run.peak_lrs[-1]:.3g}"
     return "\n".join([
         *lines,
-        f"{'Method':10}{config.method}: {draws}",
-        f"{'Model':10}{config.backbone}, {config.dim} wide, on {run.device} in {config.precision}",
+        f"{'Method':10}{method}",
+        f"{'Model':10}{model}",
         f"{'Back end':10}{backend}",
         f"{'Recipe':10}{config.recipe}: {run.steps:,} steps of {run.batch_size} images "
-        f"({run.steps / run.steps_per_epoch:.3g} epochs), {config.optimizer}, lr {run.peak_lr:.3g}",
+        f"({run.steps / run.steps_per_epoch:.3g} epochs), {optimizers}",
         f"{'Run':10}{folder}" + (f", going on from step {run.step:,}" if run.step else ""),
     ])  # fmt: skip

@@ -1,33 +1,32 @@
-"""Builds everything that a run consists of from its config."""
+"""Everything that a run consists of."""
 
-import dataclasses
 import hashlib
 import math
-import os
-import warnings
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
+from angaug import distributed
 from angaug.data.augment import ImageAugmentation
-from angaug.data.demo import demo_sets
-from angaug.data.faces import Faces, Images
-from angaug.data.images import SIDE
-from angaug.data.loader import Loader
-from angaug.data.readers import read_faces
-from angaug.errors import InputError
-from angaug.evaluation.all_pairs import AllPairs
-from angaug.evaluation.benchmarks import read_benchmark
+from angaug.data.faces import Faces
+from angaug.data.loader import Decoded, Loader
 from angaug.evaluation.results import Benchmark
-from angaug.heads.augmented import AugmentedMarginHead
-from angaug.models import BACKBONES
+from angaug.heads.base import Head
 from angaug.models.backbone import Backbone
-from angaug.ops.values import Margin
-from angaug.training import hardware
+from angaug.ops.margin import Margin
 from angaug.training.config import Config
+from angaug.training.optimizers import lr_factor
+from angaug.training.order import Order
+from angaug.training.skips import Skips
 
-_LR_AT_512 = {"sgd": 0.1, "adamw": 0.02}
+# What tells a set from another, wherever it lies: a text, and some images' brightness.
+Fingerprint = tuple[str, list[float]]
+
+
+def digest(faces: Faces) -> str:
+    return hashlib.sha256(faces.labels.tobytes() + repr(faces.identities).encode()).hexdigest()
 
 
 @dataclass
@@ -35,40 +34,57 @@ class Run:
     config: Config  # with every automatic choice filled in
     device: torch.device
     faces: Faces
+    rare_classes: Tensor  # (C,) bool, on the device
+    order: Order
     loader: Loader
     benchmark: Benchmark | None
     val_loader: Loader | None
+    fingerprints: dict[str, Fingerprint]
     augment: ImageAugmentation
     backbone: Backbone
-    head: AugmentedMarginHead
-    optimizer: torch.optim.Optimizer
+    network: Callable[[Tensor], Tensor]  # the backbone, under DDP and torch.compile if those apply
+    head: Head
+    optimizers: list[torch.optim.Optimizer]  # a second one is for the passes over rare identities
+    peak_lrs: list[float]
     scaler: torch.GradScaler
+    skips: Skips
     batch_size: int
     steps: int
-    peak_lr: float
     step: int = 0
-    unlogged: list[torch.Tensor] = dataclasses.field(default_factory=list)  # the steps' results
+    unlogged: list[Tensor] = field(default_factory=list)  # the steps' results
 
     @property
     def steps_per_epoch(self) -> int:
         return len(self.faces) // self.batch_size
 
     @property
-    def at_validation(self) -> bool:
-        if self.step == 0:
-            return self.config.val_untrained
-        interval = math.ceil(self.config.val_every * self.steps_per_epoch)
-        return self.step % interval == 0 or self.step == self.steps
+    def loaders(self) -> list[Loader]:
+        return [self.loader, self.val_loader] if self.val_loader is not None else [self.loader]
 
-    @cached_property
-    def fingerprints(self) -> dict[str, tuple[str, list[float]]]:
-        """What tells a set from another, wherever it lies: a text, and some images' brightness."""
-        digest = hashlib.sha256(self.faces.labels.tobytes() + repr(self.faces.identities).encode())
-        val = self.val_loader
-        return {
-            "data": (digest.hexdigest(), self.loader.check()),
-            "val": (f"{len(val.images)} images", val.check()) if val else ("none", []),
-        }
+    def _validates(self, step: int) -> bool:
+        interval = math.ceil(self.config.val_every * self.steps_per_epoch)
+        return step % interval == 0 or step == self.steps
+
+    @property
+    def at_validation(self) -> bool:
+        return self._validates(self.step) if self.step else self.config.val_untrained
+
+    def logs(self, step: int) -> bool:
+        """Whether there is a line of metrics once this many steps are taken."""
+        return step == 1 or step % self.config.log_every == 0 or self._validates(step)
+
+    def batches(self) -> Iterator[Decoded]:
+        """This rank's share of each batch that is left."""
+        place = distributed.rank(), distributed.ranks()
+        order = self.order.batches(range(self.step, self.steps))
+        shares = (batch[distributed.share(len(batch), *place)] for batch in order)
+        return self.loader.batches(shares, pin=self.device.type == "cuda")
+
+    def optimizer_at(self, step: int) -> tuple[torch.optim.Optimizer, float]:
+        """With its learning rate."""
+        which = -1 if self.order.in_rare_pass(step) else 0
+        lr = self.peak_lrs[which] * lr_factor(self.config, step, self.steps)
+        return self.optimizers[which], lr
 
     def margin(self) -> Margin:
         """For the step about to be taken.
@@ -84,117 +100,7 @@ class Run:
         m3 = final.m3 + _cost_at_right_angle(final.m1, final.m2) - _cost_at_right_angle(m1, m2)
         return Margin(final.scale, m1, m2, max(0.0, m3))
 
-    def learning_rate(self) -> float:
-        """For the step about to be taken."""
-        config, progress = self.config, self.step / self.steps
-        rise = min(1.0, (self.step + 1) / max(1.0, config.warmup * self.steps))
-        if config.schedule == "cosine":
-            return self.peak_lr * rise * (1 + math.cos(math.pi * progress)) / 2
-        return self.peak_lr * rise * 0.1 ** ((progress >= 5 / 8) + (progress >= 7 / 8))
-
 
 def _cost_at_right_angle(m1: float, m2: float) -> float:
     turns, rest = divmod(m1 * math.pi / 2 + m2, math.pi)
     return 2 * turns - math.cos(rest)
-
-
-def build_run(config: Config, sets: tuple[Faces, Benchmark | None] | None = None) -> Run:
-    """`sets` stands in for the training and validation sets that the config names."""
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise InputError("training uses one device; start it without torchrun")
-    device = hardware.pick_device(config.device)
-    faces, benchmark = sets or _read_sets(config)
-    torch.manual_seed(config.seed)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = True
-    backbone = BACKBONES[config.backbone](config.dim, config.dropout)
-    if config.output_bias:
-        backbone.learn_output_bias()
-    backbone.to(device).channels_last()
-    head = _build_head(config, faces).to(device)
-    parameters = [p for part in (backbone, head) for p in part.parameters() if p.requires_grad]
-
-    precision = hardware.pick_precision(device) if config.precision == "auto" else config.precision
-    batch_size = min(
-        len(faces), config.batch_size or _fitting_batch(config, backbone, head, precision)
-    )
-    workers = hardware.pick_workers(device, config.workers)
-    steps = config.steps or math.ceil(config.epochs * (len(faces) // batch_size))
-    # Linear scaling suits SGD, and the square root Adam.
-    ratio = (batch_size / 512) ** (1.0 if config.optimizer == "sgd" else 0.5)
-    lr = config.lr or _LR_AT_512[config.optimizer] * ratio
-    config = dataclasses.replace(
-        config, precision=precision, batch_size=batch_size, workers=workers, steps=steps, lr=lr
-    )
-
-    def loader(images: Images, side: int) -> Loader:
-        options = {"assume_aligned": config.assume_aligned, "cache": True}
-        loader = Loader(images, side, workers=workers, **options)
-        loader.check()
-        return loader
-
-    return Run(
-        config=config,
-        device=device,
-        faces=faces,
-        loader=loader(faces.images, backbone.side),
-        benchmark=benchmark,
-        val_loader=loader(benchmark.images, SIDE) if benchmark else None,
-        augment=ImageAugmentation(rotation=config.rotation, crop=config.crop, jitter=config.jitter),
-        backbone=backbone,
-        head=head,
-        optimizer=_build_optimizer(config, parameters),
-        scaler=torch.GradScaler(device.type, enabled=precision == "fp16"),
-        batch_size=batch_size,
-        steps=steps,
-        peak_lr=lr,
-    )
-
-
-def _read_sets(config: Config) -> tuple[Faces, Benchmark | None]:
-    if config.data is None:
-        faces, others = demo_sets()
-        return faces, AllPairs(others, "drawn faces")
-    faces = read_faces(config.data, config.image_root)
-    if len(faces.identities) < 2:
-        raise InputError(f"{config.data} has one identity, and training needs at least two")
-    if config.val is None:
-        return faces, None
-    return faces, read_benchmark(config.val, config.val_pairs, config.detector)
-
-
-def _build_head(config: Config, faces: Faces) -> AugmentedMarginHead:
-    with warnings.catch_warnings(action="ignore"):  # the run's banner says where Σ comes from
-        return AugmentedMarginHead(
-            config.dim,
-            torch.from_numpy(faces.counts),
-            config.margin,
-            count=config.count if config.method == "angaug" else 0,
-            strength=config.strength,
-            rare_threshold=config.rare_threshold,
-            rate=config.rate,
-            backend=config.backend,
-        )
-
-
-def _fitting_batch(
-    config: Config, backbone: Backbone, head: AugmentedMarginHead, precision: str
-) -> int:
-    class_row_mib = 2 * 4 * len(head.weight) / 2**20  # a row of the products, and its gradient
-    parameters = sum(p.numel() for part in (backbone, head) for p in part.parameters())
-    return hardware.pick_batch_size(
-        head.weight.device,
-        image_mib=backbone.image_mib * hardware.DTYPES[precision].itemsize / 4 + class_row_mib,
-        fixed_mib=1024 + 16 * parameters / 2**20 + config.count * class_row_mib,
-    )
-
-
-def _build_optimizer(config: Config, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
-    if config.optimizer == "adamw":
-        return torch.optim.AdamW(parameters, weight_decay=config.weight_decay, fused=True)
-    sgd = torch.optim.SGD(parameters, momentum=0.9, weight_decay=config.weight_decay, fused=True)
-    # Fused SGD leaves its momentum uninitialised if loss scaling skips the first step, as is usual.
-    for parameter in parameters:
-        sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    return sgd
