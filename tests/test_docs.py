@@ -7,7 +7,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", ROOT / "docs" / "api.md"], ids=["readme", "api"]
+    "page", [ROOT / "README.md", ROOT / "docs/api.md", ROOT / "docs/scale.md"], ids=lambda p: p.stem
 )
 def test_the_snippets_run(page):
     snippets = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)

@@ -121,8 +121,7 @@ def test_only_sampled_rows_and_their_state_change(make, batches):
         before = copy.deepcopy([sparse.weight.data, optimizers[1].state[sparse.weight]])
         for head, optimizer in zip((dense, sparse), optimizers, strict=True):
             optimizer.zero_grad()
-            for _ in range(batches):
-                head(rows, labels, 0.5).backward()
+            sum(head(rows, labels, 0.5) for _ in range(batches)).backward()
             optimizer.step()
             results.append({"weight": head.weight.data} | optimizer.state[head.weight])
         idle = ~dense.weight.grad.any(1)

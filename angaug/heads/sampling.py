@@ -1,6 +1,6 @@
 """Partial FC (An et al., 2022): a step uses the batch's classes and a random share of the rest."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,20 +17,51 @@ def sample_classes(labels: Tensor, classes: int, rate: float, seed: int) -> tupl
     return chosen, torch.searchsorted(chosen, labels).where(here, -1)
 
 
+class _Copied(torch.autograd.Function):
+    """`copy` is these rows of the weight, whose gradient is then sparse."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, rows: Tensor, copy: Tensor) -> Tensor:
+        ctx.rows, ctx.shape = rows, weight.shape
+        return copy
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        parts = ctx.rows[None], gradients[0], ctx.shape
+        return torch.sparse_coo_tensor(*parts, check_invariants=False), None, None
+
+
 class RowUpdates:
-    """Lets an optimiser that knows only dense gradients update the rows of a sparse one.
+    """Lets optimisers that know only dense gradients update the sampled rows alone.
 
     For the length of `step()`, the weight, its gradient and its state are swapped for those rows.
-    State that the optimiser makes on its first step starts at zero in the other rows.
+    State that an optimiser makes on its first step starts at zero in the other rows. The space for
+    the copies is kept, since on a CPU new memory takes ten times as long as the copying.
     """
 
-    def __init__(self, weight: Tensor, optimizer: Optimizer) -> None:
-        if not any(weight is each for group in optimizer.param_groups for each in group["params"]):
-            raise ValueError("the optimizer must hold the head's weight")
-        self.weight = weight
+    def __init__(self, weight: Tensor) -> None:
+        self.weight, self.lent = weight, False
+        self.spaces: dict[str, Tensor] = {}
         self.swapped: tuple[Tensor, Tensor, Tensor, dict[str, Tensor]] | None = None
+
+    def attach(self, optimizer: Optimizer) -> None:
+        held = (each for group in optimizer.param_groups for each in group["params"])
+        if not any(each is self.weight for each in held):
+            raise ValueError("the optimizer must hold the head's weight")
         optimizer.register_step_pre_hook(self._swap_in)
         optimizer.register_step_post_hook(self._swap_out)
+
+    def take(self, rows: Tensor) -> Tensor:
+        if self.lent:  # an earlier batch's backward pass may still need the space
+            self.spaces.pop("weight", None)
+        self.lent, copy = True, self._copy("weight", self.weight.data, rows)
+        return cast(Tensor, _Copied.apply(self.weight, rows, copy))
+
+    def _copy(self, key: str, whole: Tensor, rows: Tensor) -> Tensor:
+        space = self.spaces.get(key)
+        if space is None or (space.dtype, space.device) != (whole.dtype, whole.device):
+            space = self.spaces[key] = whole.new_empty(0)
+        return torch.index_select(whole, 0, rows, out=space.resize_(len(rows), whole.shape[1]))
 
     def _per_row(self, optimizer: Optimizer) -> dict[str, Tensor]:
         state = optimizer.state[self.weight]
@@ -45,11 +76,12 @@ class RowUpdates:
         rows, state = gradient._indices()[0], self._per_row(optimizer)
         self.swapped = rows, weight.data, gradient, state
         weight.grad = None
-        weight.data = weight.data.index_select(0, rows)
+        weight.data = self._copy("weight", weight.data, rows)
         weight.grad = gradient._values()
-        optimizer.state[weight] |= {k: whole.index_select(0, rows) for k, whole in state.items()}
+        optimizer.state[weight] |= {k: self._copy(k, whole, rows) for k, whole in state.items()}
 
     def _swap_out(self, optimizer: Optimizer, *_: Any) -> None:
+        self.lent = False
         if self.swapped is None:
             return
         (rows, whole, gradient, state), weight, self.swapped = self.swapped, self.weight, None

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from angaug import distributed
@@ -44,7 +43,8 @@ class ShardedMarginHead(AugmentedMarginHead):
     ) -> None:
         checks.within("sample_rate", sample_rate, 1)
         super().__init__(dim, class_counts, *arguments, **options)
-        self.sample_rate, self.sparse = sample_rate, False
+        self.sample_rate = sample_rate
+        self.updates: RowUpdates | None = None
         self.register_buffer("shard", torch.tensor(self._place()))
         for buffer in (self.covariance, self.seed):
             buffer.copy_(distributed.from_first(buffer.cpu()))
@@ -72,8 +72,8 @@ class ShardedMarginHead(AugmentedMarginHead):
         Without this a sampled step still reads and writes every centre. It suits optimisers whose
         state starts at zero and is kept for each element, such as SGD, Adam and AdamW.
         """
-        RowUpdates(self.weight, optimizer)
-        self.sparse = True
+        self.updates = self.updates or RowUpdates(self.weight)
+        self.updates.attach(optimizer)
 
     def forward(
         self,
@@ -111,7 +111,7 @@ class ShardedMarginHead(AugmentedMarginHead):
         if self.training and self.sample_rate < 1:
             seed = hash((int(self.seed), int(self.step), self.first_class))
             chosen, labels = sample_classes(labels, len(weight), self.sample_rate, seed)
-            weight = F.embedding(chosen, weight, sparse=self.sparse)
+            weight = self.updates.take(chosen) if self.updates else weight.index_select(0, chosen)
         options: dict[str, Any] = {"margin": self.margin, "backend": self.backend}
         operands = self._operands(embeddings, weight)
         return reduce(
