@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension, build_ext
 from setuptools import Extension, setup
+from setuptools.errors import PlatformError
 
 # Apple's compiler has no OpenMP, so the kernel runs on one thread there.
 OPENMP = ["-fopenmp-simd"] if sys.platform == "darwin" else ["-fopenmp"]
@@ -86,6 +87,15 @@ def add_cuda(extension: Extension, folder: Path) -> str:
 
 
 class Build(build_ext):
+    def build_extensions(self) -> None:
+        if not shutil.which(compiler := self.compiler.compiler_cxx[0]):
+            raise PlatformError(
+                f"angaug builds its kernel with a C++17 compiler, and {compiler} was not found. "
+                "Install one (apt install g++, dnf install gcc-c++, or xcode-select --install), "
+                "or name yours in CC and CXX"
+            )
+        super().build_extensions()
+
     def build_extension(self, extension: Extension) -> None:
         try:
             note = add_cuda(extension, Path(self.build_temp))

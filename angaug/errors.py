@@ -40,4 +40,4 @@ def require(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise InputError(f'{purpose} needs {module}: pip install -e ".[{extra}]"') from None
+        raise InputError(f'{purpose} needs {module}: pip install "angaug[{extra}]"') from None

@@ -88,7 +88,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--steps", type=int, default=5)
     options = parser.parse_args(argv)
-    print("classes | rate | ranks | s | GB: process | head | formula | MB sent | formula", flush=True)
+    print(
+        "classes | rate | ranks | s | GB: process | head | formula | MB sent | formula", flush=True
+    )
     for sizes in itertools.product(options.classes, options.sample_rate, options.ranks):
         case = Case(*sizes, rows=options.batch_size)
         with tempfile.TemporaryDirectory() as store:

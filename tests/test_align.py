@@ -75,7 +75,9 @@ def test_the_detector_comes_from_the_hub(command, detector, people, monkeypatch)
     assert "3 aligned" in command("align", people[0][0][0].parent, "out")
     assert asked == [("opencv/face_detection_yunet", detector.name)]
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert 'pip install -e ".[align]"' in command("align", people[0][0][0].parent, "x", fails=True)
+    assert 'pip install "angaug[align]"' in command(
+        "align", people[0][0][0].parent, "x", fails=True
+    )
 
 
 @pytest.mark.parametrize("order", ["C", "F"], ids=["interleaved", "xs_then_ys"])

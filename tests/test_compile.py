@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from cases import assert_close, random_case
@@ -87,3 +90,12 @@ def test_the_head(counter, wrap, compilations):
         assert_close(with_gradients(compiled, *inputs), with_gradients(eager, *inputs), 1e-5)
     assert_close([head.covariance], [eager.covariance], 1e-6)
     assert counter.frame_count == compilations
+
+
+def test_names_that_load_on_first_use_can_be_compiled():
+    script = """
+import angaug, torch
+loss = torch.compile(lambda *inputs: angaug.margin_loss(*inputs), fullgraph=True, backend="eager")
+assert loss(torch.eye(2), torch.eye(2), torch.tensor([1, 0])) > 64
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -7,11 +7,10 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", ROOT / "docs/api.md", ROOT / "docs/scale.md"], ids=lambda p: p.stem
+    "page", [p for p in PAGES if b"```python" in p.read_bytes()], ids=lambda page: page.stem
 )
 def test_the_snippets_run(page):
     snippets = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    assert snippets
     for snippet in snippets:
         names = {}
         exec(snippet, names)
@@ -22,3 +21,12 @@ def test_the_snippets_run(page):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_to_sections_lead_somewhere(page):
+    for name, section in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text("utf-8")):
+        titles = re.findall(
+            r"^#+ (.*)", (page.parent / name if name else page).read_text("utf-8"), re.M
+        )
+        assert section in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]

@@ -179,3 +179,16 @@ def test_rare_identities_can_be_dropped_or_oversampled(new_run):
     order = new_run(oversample=4, batch_size=2).order
     drawn = np.concatenate(list(order.batches(range(order.lengths[0]))))
     assert np.bincount(whole.labels[drawn]).tolist() == [24, 22, 6, 4, 6, 4, 4, 4, 4]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_learns_the_demo_as_float32_does(command, tmp_path, precision):
+    results = []
+    for name in ("fp32", precision):
+        flags = f"--steps 200 --batch-size 16 --no-val-untrained --log-every 50 --precision {name}"
+        command("train", *flags.split(), "--out", name)
+        results.append(json.loads((tmp_path / name / "summary.json").read_text()))
+    print([(each["loss"], each["tar@far=0.01"], each["skipped_steps"]) for each in results])
+    assert results[1]["loss"] == pytest.approx(results[0]["loss"], rel=0.05)
+    assert results[1]["tar@far=0.01"] > results[0]["tar@far=0.01"] - 0.1
