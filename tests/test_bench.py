@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from bench import rivals
+from bench import rivals, scale
 from bench.__main__ import main
 
 
@@ -38,3 +38,9 @@ def test_a_rival_that_fails_is_marked_and_the_rest_go_on(tmp_path, monkeypatch, 
     rows = run(tmp_path, "compiled", "plain")
     assert (rows["compiled"]["failure"], rows["compiled"]["median_ms"]) == (failure, None)
     assert rows["plain"]["median_ms"] > 0
+
+
+def test_the_scale_bench_sends_what_its_formula_says(capfd):
+    scale.main(["--classes", "300", "--sample-rate", "0.5", "--ranks", "2", "--steps", "3"])
+    *_, sent, formula = capfd.readouterr().out.splitlines()[-1].split(" | ")
+    assert float(formula) == 1.56 <= float(sent)  # other tests may use the interface too

@@ -54,7 +54,7 @@ PAPER = "--recipe paper --backbone small --dim 16 --batch-size 8"  # passes of 5
     ("settings", "stop"),
     [
         ("--optimizer adamw", 7),
-        ("--optimizer sgd --precision fp16", 7),
+        ("--optimizer sgd --precision fp16 --sample-rate 0.9", 7),
         ("--optimizer ranger", 7),
         ("--sample-rate 0.5 --accumulate 2 --oversample 4", 7),
         (PAPER, 6),
@@ -85,6 +85,22 @@ def test_stopped_in_the_middle_of_an_epoch(command, drawn, tmp_path, monkeypatch
     rows = map(json.loads, (whole / "metrics.jsonl").read_bytes().splitlines())
     best = max((row for row in rows if "rank1" in row), key=lambda row: row["tar@far=0.01"])
     assert load_checkpoint(whole / "best.pt")["step"] == best["step"]
+
+
+@pytest.mark.slow
+def test_the_papers_resnet50_stopped_in_each_pass(command, drawn, tmp_path, monkeypatch):
+    whole, broken, step = tmp_path / "whole", tmp_path / "broken", loop.train_step
+    paper = "--recipe", "paper", "--batch-size", 8
+    command(*flags(drawn, whole, *paper, steps=7))
+
+    def signalled(run, batch):
+        if run.step in (2, 5):
+            signal.raise_signal(signal.SIGTERM)
+        return step(run, batch)
+
+    monkeypatch.setattr(loop, "train_step", signalled)
+    assert [main(flags(drawn, broken, *paper, steps=7)) for _ in range(3)] == [130, 130, 0]
+    assert_same_run(broken, whole)
 
 
 @pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])

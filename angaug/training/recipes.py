@@ -48,10 +48,10 @@ METHODS: dict[str, Method] = {
     "combined": Method(FUSED, {}, {}),
     "arcface": Method(FUSED, {"m2": 0.5, "m3": 0.0}, {}),
     "cosface": Method(FUSED, {"m2": 0.0, "m3": 0.35}, {}),
-    "sphereface": Method(FUSED, {"m1": 1.35, "m2": 0.0, "m3": 0.0}, {}),
+    "sphereface": Method(FUSED, {"m1": 1.35, "m2": 0.0, "m3": 0.0}, {"m1": 1.2}),
     "adaface": Method("adaface:AdaFaceHead", {"m3": 0.4}, {}),
-    "softmax": Method("softmax:SoftmaxHead", {}, {}),
-    "center": Method("center:CenterHead", {}, {}),
+    "softmax": Method("softmax:SoftmaxHead", {}, {"weight_decay": 1.0}),
+    "center": Method("center:CenterHead", {}, {"weight_decay": 1.0}),
     "ftl": Method("ftl:FtlHead", {}, {}),
 }
 
