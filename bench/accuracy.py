@@ -52,7 +52,7 @@ STUDIES = {
     "angaug:covariance_of=shrink angaug:covariance_of=centres angaug:passes=alternate "
     "combined:oversample=4 combined:drop_rare=true,steps=690 combined:scale=64 angaug:scale=64",
     "paper": f"{_HELD} --recipe paper --backbone small --dim 128 --methods angaug "
-    "angaug:rare_lr=0.1 angaug:optimizer=ranger angaug:optimizer=ranger,lr=0.1 angaug:passes=mixed",
+    "angaug:rare_lr=0.01 angaug:rare_lr=0.1 angaug:optimizer=ranger,lr=0.1 angaug:passes=mixed",
     "fine-tuning": "--data {parts}/few --init {start} --benchmark same {parts}/rest "
     "--benchmark val {set}/val --methods angaug combined --sweep lr=1e-9,3e-4,1e-3,3e-3",
 }

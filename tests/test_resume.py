@@ -71,7 +71,8 @@ def test_stopped_in_the_middle_of_an_epoch(command, drawn, tmp_path, monkeypatch
 
     def signalled(run, batch):
         if run.step == stop - 1:
-            signal.raise_signal(number)
+            for _ in range(2 if number == signal.SIGTERM else 1):
+                signal.raise_signal(number)
         return step(run, batch)
 
     monkeypatch.setattr(loop, "train_step", signalled)

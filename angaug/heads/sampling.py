@@ -27,8 +27,8 @@ class _Copied(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        parts = ctx.rows[None], gradients[0], ctx.shape
-        return torch.sparse_coo_tensor(*parts, check_invariants=False), None, None
+        with torch.sparse.check_sparse_tensor_invariants(False):
+            return torch.sparse_coo_tensor(ctx.rows[None], gradients[0], ctx.shape), None, None
 
 
 class RowUpdates:

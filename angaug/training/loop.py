@@ -107,11 +107,14 @@ def _record(run: Run, folder: Path, report: Report | None) -> None:
 
 @contextmanager
 def _stop_requests() -> Iterator[list[int]]:
-    """Ctrl-C and SIGTERM wait for the step to end. A second one does not."""
+    """Ctrl-C and SIGTERM wait for the step to end. A second Ctrl-C does not.
+
+    A second SIGTERM is usual, as a scheduler sends one and torchrun passes on its own.
+    """
     requests: list[int] = []
 
     def request(number: int, frame: object) -> None:
-        if requests:
+        if requests and number == signal.SIGINT:
             raise KeyboardInterrupt
         requests.append(number)
         os.write(2, b"\nSaving after this step...\n")  # print may be what was interrupted

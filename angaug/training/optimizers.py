@@ -14,8 +14,10 @@ _DROPS = {"drops": (5 / 8, 7 / 8), "paper": (10 / 30, 20 / 30, 28 / 30)}
 
 def default_lr(name: str, batch_size: int, config: Config) -> float:
     """Linear scaling suits SGD, and the square root AdamW. The others have their own default."""
-    ratio = 1.0 if config.recipe == "paper" and name == "sgd" else batch_size / 512
+    ratio = batch_size / 512
     lr = {"sgd": 0.1 * ratio, "adamw": 0.02 * ratio**0.5}.get(name, 1e-3)
+    if config.recipe == "paper" and name in ("sgd", "ranger"):
+        lr = 0.1
     return lr / 10 if config.init else lr
 
 
