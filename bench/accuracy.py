@@ -41,19 +41,24 @@ _TUNED = {
     ],
 }  # fmt: skip
 _HELD = "--data {parts}/fit --benchmark held {parts}/held --seeds 0 --epochs 10"
-_SHORT = f"{_HELD} --recipe cpu --lr 0.01 --methods"
+_SHORT = f"{_HELD} --recipe cpu --lr 0.01 --strength 4 --methods"
+_FULL = "--data {set}/train --benchmark val {set}/val --recipe cpu"
+_START = "--recipe", "cpu", "--strength", "4"
 STUDIES = {
-    "methods": "--data {set}/train --benchmark val {set}/val --recipe cpu",
+    "headline": f"{_FULL} --methods angaug combined arcface cosface",
+    "methods": f"{_FULL} --seeds 0",
+    "full-length": "--data {parts}/fit --benchmark held {parts}/held --seeds 0 --recipe cpu "
+    "--methods angaug angaug:strength=4 angaug:covariance_of=centres combined ftl:weight_decay=1",
     "tuning": f"{_SHORT} " + " ".join(k.format(*row) for k, rows in _TUNED.items() for row in rows),
     "draws": f"{_SHORT} angaug --sweep count=1,10,30,60,120",
     "strength": f"{_SHORT} angaug --sweep strength=1,2,4,8,16",
-    "batch": f"{_HELD} --recipe cpu --methods angaug --sweep batch-size=32,64,128,256",
+    "batch": f"{_HELD} --recipe cpu --strength 4 --methods angaug --sweep batch-size=32,64,128,256",
     "controls": f"{_SHORT} angaug combined angaug:covariance_of=isotropic "
     "angaug:covariance_of=shrink angaug:covariance_of=centres angaug:passes=alternate "
     "combined:oversample=4 combined:drop_rare=true,steps=690 combined:scale=64 angaug:scale=64",
     "paper": f"{_HELD} --recipe paper --backbone small --dim 128 --methods angaug "
     "angaug:rare_lr=0.01 angaug:rare_lr=0.1 angaug:optimizer=ranger,lr=0.1 angaug:passes=mixed",
-    "fine-tuning": "--data {parts}/few --init {start} --benchmark same {parts}/rest "
+    "fine-tuning": "--data {parts}/few --init {start} --strength 4 --benchmark same {parts}/rest "
     "--benchmark val {set}/val --methods angaug combined --sweep lr=1e-9,3e-4,1e-3,3e-3",
 }
 
@@ -91,9 +96,7 @@ def main() -> None:
         places = {"set": options.set, "parts": parts, "start": start}
         for name in options.studies:
             if "{start}" in STUDIES[name] and not (start / "summary.json").exists():
-                cli.main(
-                    ["train", "--data", f"{parts}/fit", "--recipe", "cpu", "--out", str(start)]
-                )
+                cli.main(["train", "--data", f"{parts}/fit", *_START, "--out", str(start)])
             words = [word.format(**places) for word in shlex.split(STUDIES[name])]
             named = "--name", name, "--out", str(options.out), "--no-tensorboard"
             status |= cli.main(["compare", *words, *named, *flags])

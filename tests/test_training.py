@@ -207,4 +207,4 @@ def test_a_bad_checkpoint_is_named_and_never_run(drawn, trained, tmp_path, capsy
 def test_the_cpu_recipe_on_real_faces(real_faces, tmp_path):
     flags = ["--data", real_faces / "train", "--val", real_faces / "val", "--out", tmp_path]
     assert main(["train", "--recipe", "cpu", *map(str, flags)]) == 0
-    assert summary(tmp_path)["tar@far=0.01"] >= 0.55
+    assert summary(tmp_path)["tar@far=0.01"] >= 0.6

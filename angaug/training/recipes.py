@@ -17,7 +17,6 @@ _SMALL: Settings = {
     "schedule": "cosine",
     "warmup": 0.1,
     "scale": 24.0,
-    "strength": 4.0,
 }
 RECIPES: dict[str, Settings] = {
     "resnet50": {},
@@ -31,7 +30,7 @@ RECIPES: dict[str, Settings] = {
         "jitter": 0.0,
     },
     "cpu": {**_SMALL, "epochs": 40.0, "val_every": 5.0},
-    "demo": {**_SMALL, "epochs": 12.0, "val_every": 2.0, "val_untrained": True},
+    "demo": {**_SMALL, "strength": 4.0, "epochs": 12.0, "val_every": 2.0, "val_untrained": True},
 }
 SMALL_RECIPES = ("cpu", "demo")
 
@@ -52,7 +51,7 @@ METHODS: dict[str, Method] = {
     "adaface": Method("adaface:AdaFaceHead", {"m3": 0.4}, {}),
     "softmax": Method("softmax:SoftmaxHead", {}, {"weight_decay": 1.0}),
     "center": Method("center:CenterHead", {}, {"weight_decay": 1.0}),
-    "ftl": Method("ftl:FtlHead", {}, {}),
+    "ftl": Method("ftl:FtlHead", {}, {"weight_decay": 1.0}),
 }
 
 
