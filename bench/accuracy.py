@@ -13,7 +13,7 @@ from pathlib import Path
 from angaug import cli
 
 # Four settings for each method. The first is the one to beat.
-_TUNED = {
+_TUNED: dict[str, list[tuple[float, ...]]] = {
     "angaug:m2=0.3,m3=0.2,lr=0.01,scale={},strength={},rare_threshold={}": [
         (24, 4, 20), (24, 1, 20), (24, 2, 1), (32, 2, 20),
     ],
@@ -57,7 +57,7 @@ STUDIES = {
     "angaug:covariance_of=shrink angaug:covariance_of=centres angaug:passes=alternate "
     "combined:oversample=4 combined:drop_rare=true,steps=690 combined:scale=64 angaug:scale=64",
     "paper": f"{_HELD} --recipe paper --backbone small --dim 128 --methods angaug "
-    "angaug:rare_lr=0.01 angaug:rare_lr=0.1 angaug:optimizer=ranger,lr=0.1 angaug:passes=mixed",
+    "angaug:rare_lr=0.1 angaug:rare_lr=0.001 angaug:optimizer=ranger,lr=0.1 angaug:passes=mixed",
     "fine-tuning": "--data {parts}/few --init {start} --strength 4 --benchmark same {parts}/rest "
     "--benchmark val {set}/val --methods angaug combined --sweep lr=1e-9,3e-4,1e-3,3e-3",
 }

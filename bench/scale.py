@@ -35,7 +35,7 @@ class Case(NamedTuple):
     def bytes_held(self) -> float:
         """By each rank, at the peak."""
         own, products = self.classes / self.ranks, 4 * (self.rows + self.draws)
-        used = 4 * self.width + products
+        used: float = 4 * self.width + products
         if self.sample_rate < 1:
             used = self.sample_rate * (12 * self.width + products)
         return own * (8 * self.width + used) + 10 * self.classes

@@ -194,7 +194,7 @@ def make_config(flags: dict[str, Any], file: Path | None = None) -> Config:
     )
     base = defaults(str(recipe), str(given.get("method")))
     if given.get("passes") == "mixed":
-        base.pop("rare_optimizer", None)
+        base |= {"rare_optimizer": None, "rare_lr": None}
     config = Config(**(base | given))
     if config.val and not config.data:
         raise InputError("--val needs --data; the demo has a validation set of its own")

@@ -26,6 +26,7 @@ RECIPES: dict[str, Settings] = {
         "schedule": "paper",
         "passes": "alternate",
         "rare_optimizer": "adam",
+        "rare_lr": 0.01,  # the paper's 0.1 does badly; see docs/accuracy.md
         "augment_images": "normal",
         "jitter": 0.0,
     },
