@@ -9,12 +9,16 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if b"```python" in p.read_bytes()], ids=lambda page: page.stem
 )
-def test_the_snippets_run(page):
+def test_the_snippets_run(page, trained, drawn, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "RUN").symlink_to(trained)
+    for name in ("ann.jpg", "bob.jpg"):
+        (tmp_path / name).symlink_to(next(drawn.glob("val/*/*.jpg")))
     snippets = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     for snippet in snippets:
         names = {}
         exec(snippet, names)
-        assert names["loss"].isfinite()
+        assert names["loss"].isfinite() if "loss" in names else names["similarity"] > 0.999
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

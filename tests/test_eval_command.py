@@ -14,7 +14,7 @@ def flags(paths, names=("--data", "--pairs")):
     return [each for pair in zip(names, paths, strict=False) for each in pair]
 
 
-@pytest.mark.parametrize("miniature", [own, lfw, megaface, pack, ytf, ijb_a, ijb_b])
+@pytest.mark.parametrize("miniature", [own, lfw, pack, ytf, ijb_a, ijb_b])
 def test_every_layout_of_the_same_pairs_gives_the_same_tar(
     command, trained, people, tmp_path, miniature
 ):

@@ -40,8 +40,8 @@ class IResNet(Backbone):
     def __init__(self, blocks: tuple[int, int, int, int], dim: int, dropout: float) -> None:
         super().__init__(dim)
         self.blocks = blocks
-        # A block keeps five maps for backward. A stage's first has larger ones, as does the stem.
-        self.image_mib = 33 + sum(5 * 0.766 * count / 2**at for at, count in enumerate(blocks))
+        # A block keeps six maps for backward. A stage's first has larger ones, as does the stem.
+        self.image_mib = 26.7 + sum(6 * 0.766 * count / 2**at for at, count in enumerate(blocks))
         self.conv1 = _conv(3, 64)
         self.bn1 = nn.BatchNorm2d(64)
         self.prelu = nn.PReLU(64)
