@@ -71,12 +71,6 @@ def save_best(run: Run, folder: Path) -> None:
     _write(run, _model(run), folder / BEST)
 
 
-def pool_unreadable(run: Run) -> None:
-    for loader in run.loaders:
-        for theirs in distributed.from_each(loader.unreadable):
-            loader.unreadable |= theirs
-
-
 def save_checkpoint(run: Run, folder: Path) -> None:
     """Data order, augmentation and dropout are functions of the step, so they need no state."""
     state = _model(run)
@@ -84,7 +78,9 @@ def save_checkpoint(run: Run, folder: Path) -> None:
     extremes = [torch.stack(each.aminmax()).float() for each in tensors if each.numel()]
     if run.skips.hopeless or not distributed.total(0 * torch.cat(extremes).sum()).isfinite():
         raise diverged(run, folder)
-    pool_unreadable(run)
+    for loader in run.loaders:
+        for theirs in distributed.from_each(loader.unreadable):
+            loader.unreadable |= theirs
     state |= {
         "optimizers": [each.state_dict() for each in run.optimizers],
         "scaler": run.scaler.state_dict(),

@@ -38,7 +38,10 @@ def _train(config: Config) -> None:
     with ExitStack() as stack:
         first = distributed.rank() == 0
         # What fits depends on the cards, and a run must be able to move to others.
-        stored = distributed.from_first(checkpoint.stored_batch_size(config.out) if first else None)
+        wanted = first and not config.batch_size
+        stored = distributed.from_first(
+            checkpoint.stored_batch_size(config.out) if wanted else None
+        )
         run = build_run(dataclasses.replace(config, batch_size=config.batch_size or stored))
         _check_that_ranks_agree(run)
         folder = stack.enter_context(claimed(config.out, config.recipe)) if first else Path()
@@ -54,7 +57,6 @@ def _train(config: Config) -> None:
         suggest_torchrun(config.device, run.device)
         report = stack.enter_context(Report(run, folder)) if first else None
         _take_steps(run, folder, report, stack.enter_context(_stop_requests()))
-        checkpoint.pool_unreadable(run)
         if report:
             report.finish()
 
