@@ -11,8 +11,10 @@
 
 #ifdef __CUDACC__
 #define ANGAUG_INLINE __host__ __device__ __forceinline__
+#define ANGAUG_UNROLL _Pragma("unroll")
 #else
-#define ANGAUG_INLINE inline
+#define ANGAUG_INLINE inline __attribute__((always_inline))
+#define ANGAUG_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace angaug {
@@ -24,7 +26,7 @@ constexpr double kMaxCosine = 1 - 1e-13;  // the angle has no derivative at +-1
 constexpr float kMasked = -1e30f;         // stands in A for the label's class and for padding
 
 struct Margin {
-  double scale, m1, m2, m3;
+  double scale, m1, m2, m3, cos_m2, sin_m2;
 };
 
 // A pair and its label's class.
@@ -56,11 +58,12 @@ struct Dots {
 };
 
 ANGAUG_INLINE double inverse_norm(double squares) {
-  return squares < kMinNorm * kMinNorm ? 1 / kMinNorm : 1 / sqrt(squares);
+  return 1 / sqrt(squares < kMinNorm * kMinNorm ? kMinNorm * kMinNorm : squares);
 }
 
 // A vector under the floor is only scaled, so its gradient keeps its radial part.
-ANGAUG_INLINE bool is_projected(double inverse) { return inverse < 0.999 / kMinNorm; }
+constexpr float kProjectedBelow = float(0.999 / kMinNorm);
+ANGAUG_INLINE bool is_projected(double inverse) { return inverse < kProjectedBelow; }
 
 ANGAUG_INLINE Target make_target(const Margin& margin, const Dots& dots, bool augmented,
                                  bool owned) {
@@ -72,12 +75,20 @@ ANGAUG_INLINE Target make_target(const Margin& margin, const Dots& dots, bool au
   const double cosine = r * (dots.uw + dots.qw);
   const bool clamped = fabs(cosine) > kMaxCosine;
   const double inside = clamped ? copysign(kMaxCosine, cosine) : cosine;
+  const double sine = sqrt((1 - inside) * (1 + inside));
   // Past pi the cosine is continued so that it keeps falling: (-1)^n cos(a) - 2n.
-  const double angle = margin.m1 * acos(inside) + margin.m2;
-  const double turns = floor(angle / kPi), rest = angle - turns * kPi;
-  const double slope = margin.m1 * sin(rest) / sqrt((1 - inside) * (1 + inside));
-  return {r, cosine, margin.scale * (cos(rest) - 2 * turns - margin.m3),
-          clamped ? 0.0 : margin.scale * slope};
+  double value, fall;
+  if (margin.m1 == 1) {  // the sum of two angles needs no trigonometry
+    value = inside * margin.cos_m2 - sine * margin.sin_m2;
+    fall = sine * margin.cos_m2 + inside * margin.sin_m2;
+    if (fall < 0) value = -value - 2, fall = -fall;
+  } else {
+    const double angle = margin.m1 * acos(inside) + margin.m2;
+    const double turns = floor(angle / kPi), rest = angle - turns * kPi;
+    value = cos(rest) - 2 * turns, fall = margin.m1 * sin(rest);
+  }
+  return {r, cosine, margin.scale * (value - margin.m3),
+          clamped ? 0.0 : margin.scale * fall / sine};
 }
 
 ANGAUG_INLINE float pair_gain(const Margin& margin, const Target& target) {

@@ -16,11 +16,11 @@ namespace {
 template <class T>
 using Passed = std::conditional_t<std::is_pointer_v<T>, uintptr_t, T>;
 
-template <class... Parameters>
-auto by_address(void (*function)(Parameters...)) {
+template <class Result, class... Parameters>
+auto by_address(Result (*function)(Parameters...)) {
   return [function](Passed<Parameters>... arguments) {
     const py::gil_scoped_release unlocked;
-    function((Parameters)arguments...);
+    return function((Parameters)arguments...);
   };
 }
 
@@ -32,27 +32,33 @@ void bind_struct(py::module_& module, const char* name) {
 }
 
 void bind_cpu(py::module_& module) {
-  py::dict usable;  // the instruction sets that this CPU runs, fastest first
-  const auto add = [&](const char* name, const cpu::Kernels& kernels) {
-    usable[name] = module.def_submodule(name)
-                       .def("normals", by_address(kernels.normals))
-                       .def("forward", by_address(kernels.forward))
-                       .def("finish", by_address(kernels.finish))
-                       .def("backward", by_address(kernels.backward));
+  // The instruction sets that this CPU runs, fastest first, and those that multiply in bfloat16.
+  py::dict usable, narrow;
+  const auto bind = [&](const char* name, const cpu::Kernels& kernels) -> py::object {
+    return module.def_submodule(name)
+        .def("draw", by_address(kernels.draw))
+        .def("forward", by_address(kernels.forward))
+        .def("finish", by_address(kernels.finish))
+        .def("backward", by_address(kernels.backward));
   };
 #ifdef __x86_64__
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 #ifdef ANGAUG_WIDE_TARGET
-  const bool avx512 = avx2;
+  const bool avx512 = avx2, bfloat16 = avx2;
 #else
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  // By their published rates, the instruction doubles AMD's products and can slow Intel's.
+  const bool bfloat16 = avx512 && __builtin_cpu_supports("avx512bw") &&
+                        __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
 #endif
-  if (avx512) add("avx512", cpu::avx512::kernels);
-  if (avx2) add("avx2", cpu::avx2::kernels);
+  if (avx512) usable["avx512"] = bind("avx512", cpu::avx512::kernels);
+  if (bfloat16) narrow["avx512"] = bind("avx512_bf16", cpu::avx512_bf16::kernels);
+  if (avx2) usable["avx2"] = bind("avx2", cpu::avx2::kernels);
 #endif
-  add("portable", cpu::portable::kernels);
+  usable["portable"] = bind("portable", cpu::portable::kernels);
   module.attr("cpu_kernels") = usable;
+  module.attr("bfloat16_kernels") = narrow;
 }
 
 #ifdef ANGAUG_CUDA
@@ -83,10 +89,10 @@ void bind_cuda(py::module_ module) {
 #endif
 
 PYBIND11_MODULE(_native, module) {
-  // The four doubles fill the batch's margin.
+  // The six doubles fill the batch's margin.
   bind_struct<Batch, int64_t, int64_t, int64_t, int64_t, int64_t, double, double, double, double,
-              float*, float*, int64_t*, bool*, float*, float*, float*, Target*, Terms*>(module,
-                                                                                        "Batch");
+              double, double, float*, float*, int64_t*, bool*, float*, float*, float*, Target*,
+              Terms*>(module, "Batch");
   bind_struct<Upstream, float*, bool, int64_t, float>(module, "Upstream");
   bind_cpu(module);
 #ifdef ANGAUG_CUDA

@@ -11,7 +11,7 @@ from angaug.heads.augmented import AugmentedMarginHead
 from angaug.heads.base import Rows, new_weight
 from angaug.heads.sampling import RowUpdates, sample_classes
 from angaug.ops import checks
-from angaug.ops.custom_op import reduce
+from angaug.ops.backend import reduce
 from angaug.ops.sharded import sharded_losses
 from angaug.ops.values import Gaussian
 

@@ -42,7 +42,7 @@ class Batch(NamedTuple):
 class Saved(NamedTuple):
     """What forward leaves for backward."""
 
-    products: Tensor  # (B + M, C padded): A above P
+    products: Tensor  # (B + M, C padded): A above P, in the back end's own order
     inverse_norms: Tensor  # (C padded,)
     targets: Tensor  # (B, slots, 4) float64: r, cosine, logit, slope
     terms: Tensor  # (B, slots, 4): gain, offset, d_target, radial
@@ -83,16 +83,28 @@ def merge_sums(sums: Tensor) -> Tensor:
     return torch.cat([shift, (sums[..., 1:] * (shifts - shift).exp2()).sum(0)], dim=2)
 
 
+def reduce(losses: Tensor, reduction: str) -> Tensor:
+    """The mean of no rows is 0, not NaN, so that an empty batch cannot spoil a run."""
+    if reduction == "none":
+        return losses
+    return losses.mean() if reduction == "mean" and len(losses) else losses.sum()
+
+
 class Backend(ABC):
     """No step is given an empty batch."""
 
     description: str
 
+    @staticmethod
+    def large_empty(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """For the arrays that grow with the classes."""
+        return like.new_empty(shape)
+
     def allocate(self, batch: Batch) -> Saved:
         rows, stride = batch.embeddings.shape[0], padded(batch.weight.shape[0])
         new = batch.embeddings.new_empty
         return Saved(
-            products=new((rows + batch.draws.shape[0], stride)),
+            products=self.large_empty(batch.embeddings, (rows + batch.draws.shape[0], stride)),
             inverse_norms=new((stride,)),
             targets=self.allocate_targets(batch.embeddings, (rows, batch.slots, 4)),
             terms=new((rows, batch.slots, 4)),
@@ -108,6 +120,10 @@ class Backend(ABC):
     def check_labels(self, batch: Batch) -> None:
         """Raises for a label that is out of range: at once, or on a GPU at a later call."""
         checks.label_range(batch.labels, batch.weight.shape[0])
+
+    def loss(self, batch: Batch, saved: Saved, reduction: str) -> Tensor:
+        """Over these classes alone."""
+        return reduce(self.finish(batch, saved, self.partial_sums(batch, saved)), reduction)
 
     @abstractmethod
     def draw(self, factor: Tensor, strength: Tensor, seed: Tensor, count: int) -> Tensor:

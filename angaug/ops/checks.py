@@ -52,6 +52,8 @@ def scalar(
             raise ValueError(f"{name} must be a number or a 0-d tensor, got {tuple(value.shape)}")
         if value.is_cpu and not compiling:
             within(name, value.item(), most)
+        if (value.device, value.dtype) == (device, dtype):
+            return value.detach()
         return value.detach().to(device, dtype, non_blocking=device.type == "cuda")
     if compiling:
         # Arithmetic keeps a traced number symbolic; torch.full would recompile for each value.
@@ -106,7 +108,7 @@ def label_error(label: int, classes: int) -> ValueError:
 
 def label_range(labels: Tensor, classes: int) -> None:
     """Reads the labels, so the host waits for their device."""
-    if labels.numel():
-        for label in map(int, torch.aminmax(labels)):
-            if not 0 <= label < classes:
-                raise label_error(label, classes)
+    few = labels.shape[0] <= 64  # which Python reads sooner than torch starts
+    for label in labels.tolist() if few else map(int, torch.aminmax(labels)):
+        if not 0 <= label < classes:
+            raise label_error(label, classes)

@@ -1,56 +1,72 @@
 """The `cpu` back end: the SIMD kernels in csrc/cpu, which do their own matrix products."""
 
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from angaug.ops import recycling
 from angaug.ops.backend import Backend, Batch, Gradients, Saved, Upstream
 from angaug.ops.native import address, pack_batch, pack_upstream
 
 
 class CpuBackend(Backend):
+    large_empty = staticmethod(recycling.empty)
+
     def __init__(self, module: ModuleType, instructions: str) -> None:
         self.module = module
         self.kernels = module.cpu_kernels[instructions]
+        self.narrow = module.bfloat16_kernels.get(instructions, self.kernels)
         self.description = f"cpu (native kernel, {instructions})"
+
+    def _multiplying(self, batch: Batch) -> Any:
+        return self.narrow if batch.precision == torch.bfloat16 else self.kernels
 
     def draw(self, factor: Tensor, strength: Tensor, seed: Tensor, count: int) -> Tensor:
         width, rank = factor.shape
-        normals = torch.empty((count, rank), dtype=torch.float32, device="cpu")
-        self.kernels.normals(
-            int(seed), count, rank, normals.data_ptr(), _threads(count * rank * 64)
+        transposed = factor.stride() == (1, width)  # as a Cholesky factor is
+        matrix = factor.T if transposed else factor.contiguous()
+        draws = torch.empty((count, width), dtype=torch.float32, device="cpu")
+        self.kernels.draw(
+            *(address(matrix, draws, matrix.shape), width, rank, transposed),
+            *(strength.item(), seed.item(), count, draws.data_ptr()),
+            _threads(count * rank * (64 + width)),
         )
-        # With `out`, autocast leaves the product in float32.
-        draws = torch.mm(normals, factor.T, out=normals.new_empty((count, width)))
-        return draws.mul_(strength.sqrt())
+        return draws
 
     def partial_sums(self, batch: Batch, saved: Saved) -> Tensor:
-        parts = _parts(batch)
-        sums = batch.embeddings.new_empty((parts, *saved.terms.shape[:2], 3))
-        self.kernels.forward(pack_batch(self.module, batch, saved), sums.data_ptr(), 0, parts)
-        return sums
+        return self._sums(batch, pack_batch(self.module, batch, saved), _parts(batch))
 
     def finish(self, batch: Batch, saved: Saved, sums: Tensor) -> Tensor:
-        rows, ranges = batch.embeddings.shape[0], sums.shape[0]
-        losses = batch.embeddings.new_empty((rows,))
-        self.kernels.finish(
-            pack_batch(self.module, batch, saved),
-            address(sums, losses, (ranges, rows, batch.slots, 3)),
-            ranges,
-            losses.data_ptr(),
-            _parts(batch),
-        )
-        return losses
+        address(sums, batch.embeddings, (len(sums), len(batch.embeddings), batch.slots, 3))
+        return self._losses(pack_batch(self.module, batch, saved), sums, _parts(batch), "none")
+
+    def loss(self, batch: Batch, saved: Saved, reduction: str) -> Tensor:
+        packed, parts = pack_batch(self.module, batch, saved), _parts(batch)
+        return self._losses(packed, self._sums(batch, packed, parts), parts, reduction)
+
+    def _sums(self, batch: Batch, packed: Any, parts: int) -> Tensor:
+        sums = batch.embeddings.new_empty((parts, batch.embeddings.shape[0], batch.slots, 3))
+        self._multiplying(batch).forward(packed, sums.data_ptr(), 0, parts)
+        return sums
+
+    def _losses(self, packed: Any, sums: Tensor, parts: int, reduction: str) -> Tensor:
+        ranges, rows, _, _ = sums.shape
+        losses = sums.new_empty((rows,))
+        total = self.kernels.finish(packed, sums.data_ptr(), ranges, losses.data_ptr(), parts)
+        if reduction == "none":
+            return losses
+        return losses.new_full((), total / rows if reduction == "mean" else total)
 
     def logits(self, batch: Batch, saved: Saved) -> Tensor:
-        logits = batch.embeddings.new_empty((*saved.terms.shape[:2], batch.weight.shape[0]))
+        logits = self.large_empty(saved.terms, (*saved.terms.shape[:2], batch.weight.shape[0]))
         packed = pack_batch(self.module, batch, saved)
-        self.kernels.forward(packed, 0, logits.data_ptr(), _parts(batch))
+        self._multiplying(batch).forward(packed, 0, logits.data_ptr(), _parts(batch))
         return logits
 
     def backward(self, batch: Batch, saved: Saved, upstream: Upstream, out: Gradients) -> None:
-        self.kernels.backward(
+        self._multiplying(batch).backward(
             pack_batch(self.module, batch, saved),
             pack_upstream(self.module, batch, upstream),
             address(out.embeddings, batch.embeddings, batch.embeddings.shape),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from angaug.ops.backend import Batch, Gradients, Saved, Upstream
+from angaug.ops.backend import Backend, Batch, Gradients, Saved, Upstream
 from angaug.ops.selection import choose
 
 _BATCH = "Tensor embeddings, Tensor weight, Tensor labels, Tensor? augment"
@@ -66,15 +66,8 @@ def _forward(
     elif output == "logits":
         result = kernels.logits(batch, saved)
     else:
-        result = reduce(kernels.finish(batch, saved, kernels.partial_sums(batch, saved)), output)
+        result = kernels.loss(batch, saved, output)
     return result, draws, *saved
-
-
-def reduce(losses: Tensor, reduction: str) -> Tensor:
-    """The mean of no rows is 0, not NaN, so that an empty batch cannot spoil a run."""
-    if reduction == "none":
-        return losses
-    return losses.mean() if reduction == "mean" and len(losses) else losses.sum()
 
 
 def _allocate_result(batch: Batch, output: str) -> Tensor:
@@ -106,11 +99,12 @@ def _backward(
     output: str,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    d_embeddings, d_weight = _allocate_gradients(embeddings, weight, wanted)
+    kernels = choose(backend, embeddings.device, embeddings.dtype)
+    d_embeddings, d_weight = _allocate_gradients(embeddings, weight, wanted, kernels)
     rows = embeddings.shape[0]
     if rows == 0:
         return d_embeddings, d_weight.zero_()
-    choose(backend, embeddings.device, embeddings.dtype).backward(
+    kernels.backward(
         Batch(embeddings, weight, labels, augment, draws, margin, precision),
         Saved(*saved),
         Upstream(upstream.contiguous(), 1 / rows if output == "mean" else 1.0),
@@ -120,17 +114,18 @@ def _backward(
 
 
 def _allocate_gradients(
-    embeddings: Tensor, weight: Tensor, wanted: list[bool]
+    embeddings: Tensor, weight: Tensor, wanted: list[bool], kernels: Backend
 ) -> tuple[Tensor, Tensor]:
     return (
-        embeddings.new_empty(embeddings.shape if wanted[0] else (0,)),
-        weight.new_empty(weight.shape if wanted[1] else (0,)),
+        kernels.large_empty(embeddings, embeddings.shape if wanted[0] else (0,)),
+        kernels.large_empty(weight, weight.shape if wanted[1] else (0,)),
     )
 
 
 def _backward_fake(*arguments: Any) -> tuple[Tensor, Tensor]:
-    _, embeddings, weight, _, _, _, _, wanted, *_ = arguments
-    return _allocate_gradients(embeddings, weight, wanted)
+    _, embeddings, weight, _, _, _, _, wanted, *_, backend = arguments
+    kernels = choose(backend, embeddings.device, embeddings.dtype)
+    return _allocate_gradients(embeddings, weight, wanted, kernels)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

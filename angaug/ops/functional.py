@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from angaug.ops import BACKENDS, checks, custom_op, reference
+from angaug.ops.backend import reduce
 from angaug.ops.margin import Margin
 from angaug.ops.values import Gaussian
 
@@ -79,14 +80,14 @@ def _run(
         draws = None if draws is None else draws.detach()
         result = reference.logits(embeddings, weight, labels, augment, draws, numbers)
         if output != "logits":
-            result = custom_op.reduce(reference.losses(result, labels), output)
+            result = reduce(reference.losses(result, labels), output)
         return result.to(dtype)
 
     source: tuple[Tensor | None, Tensor | None, Tensor | None, int]
     if isinstance(noise, Gaussian):
-        source = noise.factor.to(dtype), noise.strength.to(dtype), noise.seed, noise.count
+        source = _cast(noise.factor, dtype), _cast(noise.strength, dtype), noise.seed, noise.count
     else:
-        source = None if noise is None else noise.detach().to(dtype), None, None, 0
+        source = None if noise is None else _cast(noise.detach(), dtype), None, None, 0
     return custom_op.margin(*inputs, *source, numbers, precision, output, backend)
 
 
@@ -101,14 +102,20 @@ def kernel_inputs(
     return inputs, numbers, _precision(embeddings, weight)
 
 
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`to` takes microseconds even when it has nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def _plain(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
+    return _cast(tensor, dtype).contiguous()
 
 
 def _precision(embeddings: Tensor, weight: Tensor) -> torch.dtype:
     """The type in which PyTorch itself would multiply these."""
-    if embeddings.is_cuda and torch.is_autocast_enabled("cuda"):
-        return torch.get_autocast_dtype("cuda")
+    kind = "cuda" if embeddings.is_cuda else "cpu" if embeddings.is_cpu else None
+    if kind and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
     return torch.promote_types(embeddings.dtype, weight.dtype)
 
 

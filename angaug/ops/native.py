@@ -1,5 +1,6 @@
 """Hands tensors to the native module, which trusts the addresses that it is given."""
 
+import math
 from types import ModuleType
 from typing import Any
 
@@ -49,9 +50,11 @@ def check_upstream(batch: Batch, upstream: Upstream) -> int:
 
 
 def pack_batch(module: ModuleType, batch: Batch, saved: Saved) -> Any:
-    (rows, width), count, classes = batch.embeddings.shape, len(batch.draws), len(batch.weight)
-    sizes = rows, count, classes, width, padded(classes)
-    return module.Batch(*sizes, *batch.margin, *check_batch(batch, saved))
+    (rows, width), classes, m2 = batch.embeddings.shape, batch.weight.shape[0], batch.margin[2]
+    sizes = rows, batch.draws.shape[0], classes, width, padded(classes)
+    return module.Batch(
+        *sizes, *batch.margin, math.cos(m2), math.sin(m2), *check_batch(batch, saved)
+    )
 
 
 def pack_upstream(module: ModuleType, batch: Batch, upstream: Upstream) -> Any:

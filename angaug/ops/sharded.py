@@ -74,7 +74,8 @@ class _Sharded(torch.autograd.Function):
         batch, saved = Batch(*tensors[:5], *ctx.settings), Saved(*tensors[5:])
         # The embeddings' gradient is made even if unwanted, since another rank may want its rows.
         d_embeddings = torch.empty_like(batch.embeddings)
-        d_weight = torch.empty_like(batch.weight) if ctx.needs_input_grad[1] else None
+        wanted = ctx.needs_input_grad[1]
+        d_weight = ctx.kernels.large_empty(batch.weight, batch.weight.shape) if wanted else None
         if len(upstream):
             gradients = Gradients(d_embeddings, d_weight)
             ctx.kernels.backward(batch, saved, Upstream(upstream.contiguous()), gradients)

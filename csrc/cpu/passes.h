@@ -1,11 +1,14 @@
 // Forward and backward. Each thread owns a range of classes and walks it in tiles, so the weight is
-// read once a pass, and a tile's products and their gradient never leave the cache.
+// read once a pass, and the products' gradient never leaves the cache.
 // Only the products are saved: (B + M) * C floats.
 
 #include "simd.h"
 // The rest depend on the files before them.
+#include "blocks.h"
+#include "draws.h"
 #include "products.h"
 #include "pairs.h"
+#include "logits.h"
 #include "rows.h"
 
 // The rows of X: the draws count only if some row uses them.
@@ -15,170 +18,158 @@ static int64_t product_rows(const Batch& batch) {
   return batch.rows;
 }
 
-static Tile tile_at(const Batch& batch, int64_t first, int64_t end) {
-  const int64_t columns = std::min<int64_t>(kTile, end - first);
-  return {first, std::min(columns, batch.classes - first), columns};
+// Calls work(part, tile, the tile's saved products) for every tile.
+template <class Work>
+static void in_tiles(const Batch& batch, int parts, int64_t size, int64_t depth, Work work) {
+  in_parallel(parts, ceil_div(batch.classes, kPanel), [&](int part, int64_t begin, int64_t end) {
+    end = std::min(end * kPanel, batch.classes);
+    for (int64_t first = begin * kPanel; first < end; first += size)
+      work(part, Tile{first, std::min(size, end - first), depth}, batch.products + first * depth);
+  });
 }
 
-static void copy_rows(const float* from, int64_t from_stride, float* to, int64_t to_stride,
-                      int64_t rows, int64_t columns) {
-  for (int64_t row = 0; row < rows; ++row)
-    for (int64_t j = 0; j < columns; j += kLanes)
-      store(to + row * to_stride + j, load(from + row * from_stride + j));
+// Writes row `row` of X.
+static void feature(const Batch& batch, int64_t row, float* out) {
+  const int64_t width = batch.width;
+  if (row >= batch.rows)
+    return void(std::copy_n(batch.draws + (row - batch.rows) * width, width, out));
+  const float* embedding = batch.embeddings + row * width;
+  const double inverse = inverse_norm(dot(embedding, embedding, width));
+  for (int64_t d = 0; d < width; ++d) out[d] = float(embedding[d] * inverse);
 }
 
-// Row `row` of X is `values` times `factor`.
-struct Feature {
-  const float* values;
-  double factor = 1;
-
-  Feature(const Batch& batch, int64_t row)
-      : values(row < batch.rows ? batch.embeddings + row * batch.width
-                                : batch.draws + (row - batch.rows) * batch.width) {
-    if (row < batch.rows) factor = inverse_norm(dot(values, values, batch.width));
-  }
-  float operator[](int64_t d) const { return float(values[d] * factor); }
-};
-
-static void normals(int64_t seed, int64_t count, int64_t width, float* out, int parts) {
-  in_parallel(parts, count, [&](int, int64_t begin, int64_t end) {
-    for (int64_t k = begin; k < end; ++k)
-      for (int64_t d = 0; d < width; d += 4) {
-        float four[4];
-        four_normals(uint64_t(seed), uint32_t(k), uint32_t(d / 4), four);
-        std::copy_n(four, std::min<int64_t>(4, width - d), out + k * width + d);
-      }
+// Writes the targets and the pairs' gains.
+static void find_targets(const Batch& batch, int64_t count, const Pairs& table, int parts) {
+  const int64_t width = batch.width, height = round_up(width, kLanes);
+  const Scratch<double> draw_squares(count);
+  const Scratch<float> draws(round_up(count, kPanel) * height), left(2 * width * kBlockRows, parts);
+  in_groups(parts, count, kPanel, [&](int, int64_t first, int64_t size) {
+    float rough[kPanel];
+    transpose_to_panel(batch.draws + first * width, size, width, draws[0] + first * height, rough);
+    for (int64_t k = first; k < first + size; ++k)
+      draw_squares[0][k] = dot(batch.draws + k * width, batch.draws + k * width, width);
+  });
+  in_groups(parts, batch.rows, kRowGroup, [&](int part, int64_t first, int64_t rows) {
+    group_targets(batch, first, rows, draws[0], draw_squares[0], left[part]);
+    for (int64_t row = first; row < first + rows; ++row) table.set_gains(batch, row);
   });
 }
 
 static void forward(const Batch& batch, Sums* sums, float* logits, int parts) {
-  const int64_t width = batch.width, pairs = batch.rows * batch.slots();
-  const int64_t depth = product_rows(batch), padded = round_up(depth, kBlockRows);
-  const Scratch<double> draw_squares(batch.count), space(2 * width, parts);
-  const Scratch<float> features(padded * width);
-  const Scratch<float> panel(round_up(width, kLanes) * kPanel, parts);
-  const Scratch<float> products(padded * kTileStride, parts);
-  prefer_huge_pages(batch.products, depth * batch.stride);
-  if (logits) prefer_huge_pages(logits, pairs * batch.classes);
+  const int64_t width = batch.width, words = ceil_div(width, kPack);
+  const int64_t depth = product_rows(batch), pairs = batch.rows * batch.slots();
+  const Pairs table(batch);
+  find_targets(batch, depth - batch.rows, table, parts);
 
-  for (int64_t k = 0; k < batch.count; ++k)
-    draw_squares[0][k] = dot(batch.draws + k * width, batch.draws + k * width, width);
-  std::fill(features[0] + (padded - kBlockRows) * width, features[0] + padded * width, 0.f);
-  in_parallel(parts, parts, [&](int part, int64_t, int64_t) {
-    // Rows are dealt out in turn, since a batch may have its augmented rows together.
-    for (int64_t row = part; row < batch.rows; row += parts)
-      row_targets(batch, row, Units(batch, row, space[part]), draw_squares[0]);
-    for (int64_t first = part * kBlockRows; first < depth; first += parts * kBlockRows)
-      for (int64_t m = 0; m < std::min<int64_t>(kBlockRows, depth - first); ++m) {
-        const Feature feature(batch, first + m);
-        float* out = features[0] + first * width + m;
-        for (int64_t d = 0; d < width; ++d) out[d * kBlockRows] = feature[d];
-      }
+  const Scratch<float> features(round_up(depth, kBlockRows) * words);
+  const Scratch<float> panel(kPack * round_up(width, kLanes) * kPanel, parts);
+  const Scratch<float> lanes(batch.slots() * (kPanel + 1), parts);
+  in_groups(parts, depth, kBlockRows, [&](int part, int64_t first, int64_t rows) {
+    float *plain = panel[part], *out = features[0] + first * words;
+    float* block = kPack == 1 ? out : plain + kBlockRows * width;
+    for (int64_t m = 0; m < rows; ++m) feature(batch, first + m, plain + m * width);
+    std::fill(plain + rows * width, plain + kBlockRows * width, 0.f);
+    interleave(plain, width, block);
+    operand<kBlockRows>(block, width, out);
   });
 
-  in_parallel(parts, batch.stride / kGroup, [&](int part, int64_t begin, int64_t end) {
-    if (sums) std::fill_n(sums + part * pairs, pairs, no_sums(batch.margin));
-    for (int64_t first = begin * kGroup; first < end * kGroup; first += kTile) {
-      const Tile tile = tile_at(batch, first, end * kGroup);
-      tile_products(batch, tile, features[0], depth, panel[part], products[part]);
-      mask_tile(batch, tile, products[part]);
-      copy_rows(products[part], kTileStride, batch.products + first, batch.stride, depth,
-                tile.columns);
-      if (sums)
-        tile_sums(batch, tile, products[part], sums + part * pairs);
-      else
-        tile_logits(batch, tile, products[part], logits);
-    }
+  if (sums) std::fill_n(sums, parts * pairs, no_sums(batch.margin));
+  in_tiles(batch, parts, kForwardTile, depth, [&](int part, const Tile& tile, float* products) {
+    tile_products(batch, tile, features[0], panel[part], products);
+    mask_tile(batch, tile, products);
+    if (sums)
+      tile_sums(batch, tile, table, products, lanes[part], sums + part * pairs);
+    else
+      tile_logits(batch, tile, products, logits);
   });
 }
 
-static void finish(const Batch& batch, const Sums* sums, int64_t ranges, float* losses, int parts) {
+static double finish(const Batch& batch, const Sums* sums, int64_t ranges, float* losses,
+                     int parts) {
   const int64_t slots = batch.slots();
-  in_parallel(parts, batch.rows, [&](int, int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const int64_t pairs = batch.pairs(row);
-      double loss = 0;
-      for (int64_t pair = row * slots; pair < row * slots + pairs; ++pair) {
-        Sums all = sums[pair];
-        for (int64_t range = 1; range < ranges; ++range)
-          all = merge(all, sums[range * batch.rows * slots + pair]);
-        loss += finish_pair(batch.margin, batch.targets[pair], all, 1.0 / pairs, batch.terms[pair]);
-      }
-      std::fill(batch.terms + row * slots + pairs, batch.terms + (row + 1) * slots, Terms{});
-      losses[row] = float(loss);
+  in_groups(parts, batch.rows, 1, [&](int, int64_t row, int64_t) {
+    const int64_t pairs = batch.pairs(row);
+    double loss = 0;
+    for (int64_t pair = row * slots; pair < row * slots + pairs; ++pair) {
+      Sums all = sums[pair];
+      for (int64_t range = 1; range < ranges; ++range)
+        all = merge(all, sums[range * batch.rows * slots + pair]);
+      loss += finish_pair(batch.margin, batch.targets[pair], all, 1.0 / pairs, batch.terms[pair]);
+    }
+    std::fill(batch.terms + row * slots + pairs, batch.terms + (row + 1) * slots, Terms{});
+    losses[row] = float(loss);
+  });
+  return std::accumulate(losses, losses + batch.rows, 0.0);
+}
+
+static void classes_backward(const Batch& batch, const Upstream& upstream, const Partial& partial,
+                             bool rows_wanted, float* d_weight, int parts) {
+  const int64_t width = batch.width, columns = round_up(width, kPanel);
+  const int64_t depth = product_rows(batch), words = ceil_div(depth, kPack);
+  const Pairs table(batch);
+  const Scratch<float> features(panel_rows(depth) * columns);
+  const Scratch<float> narrow((kPack - 1) * panel_rows(words) * columns);
+  const Scratch<float> gradient(kPack * (depth + 1) * kBackwardTile + kBlockRows * kPanel, parts);
+  const Scratch<float> copy(kCopyRows * columns, parts);
+  in_groups(parts, depth, kBlockRows, [&](int part, int64_t first, int64_t rows) {
+    for (int64_t row = first; row < first + rows; ++row) {
+      feature(batch, row, copy[part]);
+      row_to_panels(copy[part], width, features[0] + row * kPanel, panel_rows(depth));
+      if (row >= batch.rows || upstream.logits) continue;
+      table.set_gains(batch, row);
+      table.set_factors(batch, upstream, row);
     }
   });
+  for (int64_t d = 0; d < columns; d += kPanel)
+    operand<kPanel>(features[0] + d * panel_rows(depth), depth, narrow[0] + d * panel_rows(words));
+
+  in_tiles(batch, partial.ranges, kBackwardTile, depth,
+           [&](int part, const Tile& tile, float* products) {
+             if (upstream.logits)
+               tile_logits_backward(batch, tile, upstream.values, products, gradient[part],
+                                    partial.radials[part]);
+             else
+               tile_loss_backward(batch, tile, upstream, table, products, gradient[part]);
+             float radial[kBackwardTile];
+             scale_gradient(batch, tile, products, gradient[part], radial);
+             tile_gradients(batch, tile, kPack == 1 ? features[0] : narrow[0], gradient[part],
+                            radial, copy[part], rows_wanted ? partial.d_units[part] : nullptr,
+                            d_weight);
+           });
 }
 
 static void backward(const Batch& batch, const Upstream& upstream, float* d_embeddings,
                      float* d_weight, int parts) {
-  const int64_t width = batch.width, slots = batch.slots(), columns = round_up(width, kPanel);
-  const int64_t depth = product_rows(batch), padded = round_up(depth, kBlockRows);
-  const int64_t rows = round_up(batch.rows, kBlockRows);
-  const int64_t radials = upstream.logits ? batch.rows * slots : 0;
-  const Scratch<float> features(depth * columns), d_centres(batch.rows * width);
-  const Scratch<float> products(depth * kTileStride, parts), gradient(padded * kTileStride, parts);
-  const Scratch<float> chunk((kTile + 1) * kChunk, parts), d_units(rows * columns, parts);
-  const Scratch<float> pair_radial(radials, parts);
-  const Scratch<double> space(4 * width + slots, parts);
-  if (d_weight) prefer_huge_pages(d_weight, batch.classes * width);
-
-  in_parallel(parts, depth, [&](int, int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const Feature feature(batch, row);
-      for (int64_t d = 0; d < columns; d += kPanel) {
-        float* out = features[0] + in_panels(row, d, depth);
-        const int64_t size = std::min<int64_t>(kPanel, width - d);
-        for (int64_t at = 0; at < size; ++at) out[at] = feature[d + at];
-        std::fill(out + size, out + kPanel, 0.f);
-      }
-    }
+  const int64_t width = batch.width, columns = round_up(width, kPanel);
+  const int64_t padded = d_units_rows(batch);
+  const int64_t pairs = upstream.logits ? batch.rows * batch.slots() : 0;
+  const int ranges = int(std::min<int64_t>(parts, ceil_div(batch.classes, kPanel)));
+  const Partial partial = {ranges, Scratch<float>(padded * columns, ranges),
+                           Scratch<float>(pairs, ranges)};
+  const Scratch<float> draws(panel_rows(batch.count) * columns);
+  in_parallel(ranges, batch.count, [&](int range, int64_t begin, int64_t end) {
+    std::fill_n(partial.d_units[range], padded * columns, 0.f);
+    std::fill_n(partial.radials[range], pairs, 0.f);
+    for (int64_t k = begin; k < end; ++k)
+      row_to_panels(batch.draws + k * width, width, draws[0] + k * kPanel, panel_rows(batch.count));
   });
+  classes_backward(batch, upstream, partial, d_embeddings, d_weight, parts);
+  for (int range = 1; range < ranges; ++range)
+    for (int64_t pair = 0; pair < pairs; ++pair)
+      partial.radials[0][pair] += partial.radials[range][pair];
 
-  in_parallel(parts, batch.stride / kGroup, [&](int part, int64_t begin, int64_t end) {
-    std::fill_n(d_units[part], rows * columns, 0.f);
-    std::fill_n(pair_radial[part], radials, 0.f);
-    for (int64_t first = begin * kGroup; first < end * kGroup; first += kTile) {
-      const Tile tile = tile_at(batch, first, end * kGroup);
-      copy_rows(batch.products + first, batch.stride, products[part], kTileStride, depth,
-                tile.columns);
-      std::fill_n(gradient[part], padded * kTileStride, 0.f);
-      if (upstream.logits)
-        tile_logits_backward(batch, tile, upstream.values, products[part], gradient[part],
-                             pair_radial[part]);
-      else
-        tile_loss_backward(batch, tile, upstream, products[part], gradient[part]);
-      float radial[kTile];
-      scale_gradient(batch, tile, depth, products[part], gradient[part], radial);
-      tile_gradients(batch, tile, features[0], depth, gradient[part], radial, chunk[part],
-                     d_embeddings ? d_units[part] : nullptr, d_weight);
-    }
-  });
-
+  // Rows that share a label go to one thread, since they add to one centre's gradient.
+  const Scratch<float> space(kBlockRows * (columns + batch.slots()), parts);
   in_parallel(parts, parts, [&](int part, int64_t, int64_t) {
-    double *d_u = space[part] + 2 * width, *d_w = d_u + width, *radial = d_w + width;
-    for (int64_t row = part; row < batch.rows; row += parts) {
-      std::fill(d_u, radial + slots, 0.0);
-      for (int from = 0; from < parts; ++from) {
-        for (int64_t d = 0; d < width; d += kPanel) {
-          const float* in = d_units[from] + in_panels(row, d, rows);
-          for (int64_t at = 0; at < std::min<int64_t>(kPanel, width - d); ++at)
-            d_u[d + at] += in[at];
-        }
-        for (int64_t k = 0; radials && k < slots; ++k)
-          radial[k] += pair_radial[from][row * slots + k];
-      }
-      row_backward(batch, upstream, row, Units(batch, row, space[part]), radial, d_u, d_w,
-                   d_embeddings ? d_embeddings + row * width : nullptr, d_centres[0] + row * width);
+    int64_t rows[kRowGroup];
+    int count = 0;
+    for (int64_t row = 0; row < batch.rows; ++row) {
+      if ((batch.owns(row) ? batch.labels[row] : row) % parts == part) rows[count++] = row;
+      if (count < kRowGroup && row + 1 < batch.rows) continue;
+      group_backward(batch, upstream, rows, std::exchange(count, 0), draws[0], partial, space[part],
+                     d_embeddings, d_weight);
     }
   });
-
-  // In one thread, since rows may share a label.
-  for (int64_t row = 0; d_weight && row < batch.rows; ++row) {
-    if (!batch.owns(row)) continue;
-    float* out = d_weight + batch.labels[row] * width;
-    for (int64_t d = 0; d < width; ++d) out[d] += d_centres[0][row * width + d];
-  }
 }
 
-const Kernels kernels = {normals, forward, finish, backward};
+const Kernels kernels = {draw, forward, finish, backward};

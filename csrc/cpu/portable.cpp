@@ -1,6 +1,6 @@
 #include "runtime.h"
 
 namespace angaug::cpu::portable {
-constexpr int kLanes = 4, kBlockRows = 6;  // SSE2 or NEON
+constexpr int kLanes = 4, kBlockRows = 6, kPack = 1;  // SSE2 or NEON
 #include "passes.h"
 }  // namespace angaug::cpu::portable

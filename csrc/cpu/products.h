@@ -5,150 +5,135 @@
 //
 // The weight's norms and their gradient ride on passes that read W anyway.
 
-constexpr int kPanel = 2 * kLanes;  // columns of one register block
-constexpr int kGroup = 32;          // classes are dealt to threads in groups of this many
-// Sizes chosen on Zen 3. A tile's rows lie an odd number of cache lines apart, to use every L1 set.
-constexpr int kTile = 192, kTileStride = kTile + 16, kChunk = 128;
-static_assert(kTile % kGroup == 0 && kTile % kBlockRows == 0 && kGroup % kPanel == 0);
+// Classes in a tile, chosen on Zen 3.
+constexpr int kForwardTile = 384, kBackwardTile = 64;
 
+// Its products and their gradient are stored as panels of `depth` rows: A above P.
 struct Tile {
   int64_t first;    // its first class
   int64_t classes;  // how many it has
-  int64_t columns;  // and with padding, a multiple of kGroup
+  int64_t depth;    // the rows of X
+
+  int64_t columns() const { return round_up(classes, kPanel); }
+  // Of row `row` in the panel that starts at `column`.
+  int64_t at(int64_t row, int64_t column) const { return column * depth + row * kPanel; }
 };
 
-using Block = Vec[kBlockRows][2];
-
-// block[m] = sum over k of left[m * RowStep + k * DepthStep] * panel[k]
-template <int RowStep, int DepthStep>
-ANGAUG_HOT void multiply(Block& block, const float* left, const float* panel, int64_t depth) {
-  ANGAUG_EACH(m, kBlockRows) block[m][0] = block[m][1] = Vec{};
-#pragma GCC unroll 4
-  for (int64_t k = 0; k < depth; ++k, left += DepthStep, panel += kPanel) {
-    const Vec low = load(panel), high = load(panel + kLanes);
-    ANGAUG_EACH(m, kBlockRows) {
-      block[m][0] += left[m * RowStep] * low;
-      block[m][1] += left[m * RowStep] * high;
-    }
-  }
-}
-
-ANGAUG_HOT void prefetch(const float* from, int64_t size) {
-  for (int64_t at = 0; at < size; at += 16) __builtin_prefetch(from + at, 0, 2);
-}
-
-// Writes `classes` rows of the weight as a (D, kPanel) panel, and their inverse norms.
-static void transpose_weight(const float* weight, int64_t classes, int64_t width, float* panel,
-                             float* inverse_norms) {
-  for (int first = 0; first < kPanel; first += kLanes) {
-    Vec squares[4] = {};
-    for (int64_t d = 0; d < width; d += kLanes) {
-      Vec square[kLanes];
-      if (first + kLanes <= classes && d + kLanes <= width) {
-        ANGAUG_EACH(j, kLanes) square[j] = load(weight + (first + j) * width + d);
-      } else {
-        ANGAUG_EACH(j, kLanes)
-          square[j] =
-              first + j < classes ? load(weight + (first + j) * width + d, width - d) : Vec{};
-      }
-      transpose(square);
-      ANGAUG_EACH(j, kLanes) {
-        store(panel + (d + j) * kPanel + first, square[j]);
-        squares[j % 4] += square[j] * square[j];
-      }
-    }
-    const Vec total = (squares[0] + squares[1]) + (squares[2] + squares[3]);
-    for (int j = 0; j < kLanes; ++j) inverse_norms[first + j] = float(inverse_norm(total[j]));
-  }
-}
-
-// `features` is X in blocks of (D, kBlockRows); `panel` is scratch.
-static void tile_products(const Batch& batch, const Tile& tile, const float* features,
-                          int64_t depth, float* panel, float* products) {
-  const int64_t width = batch.width, blocks = ceil_div(depth, kBlockRows);
-  const int64_t ahead = round_up(ceil_div(kPanel * width, blocks), 16);
-  for (int64_t column = 0; column < tile.columns; column += kPanel) {
+// `features` is X as operands of (D, kBlockRows), one for each block of rows. `panel` is scratch.
+static void tile_products(const Batch& batch, const Tile& tile, const float* features, float* panel,
+                          float* products) {
+  const int64_t width = batch.width, words = ceil_div(width, kPack), depth = tile.depth;
+  const int64_t ahead = round_up(ceil_div(kPanel * width, ceil_div(depth, kBlockRows)), 16);
+  for (int64_t column = 0; column < tile.classes; column += kPanel) {
     const int64_t first = tile.first + column;
-    float* inverse = batch.inverse_norms + first;
-    transpose_weight(batch.weight + first * width, batch.classes - first, width, panel, inverse);
-    for (int64_t b = 0; b < blocks; ++b) {
-      const int64_t next = (first + kPanel) * width + b * ahead;
+    float *inverse = batch.inverse_norms + first, *out = products + tile.at(0, column);
+    transpose_to_panel(batch.weight + first * width, batch.classes - first, width, panel, inverse);
+    for (int j = 0; j < kPanel; ++j) inverse[j] = inverse_norm(inverse[j]);
+    const float* centres = operand<kPanel>(panel, width, panel + round_up(width, kLanes) * kPanel);
+    int64_t next = (first + kPanel) * width;
+    in_blocks(depth, [&](int64_t row, auto& block) ANGAUG_INLINED {
       if (next + ahead <= batch.classes * width) prefetch(batch.weight + next, ahead);
-      Block block;
-      multiply<1, kBlockRows>(block, features + b * kBlockRows * width, panel, width);
-      float* out = products + b * kBlockRows * kTileStride + column;
-      ANGAUG_EACH(m, kBlockRows) {
-        store(out + m * kTileStride, block[m][0] * load(inverse));
-        store(out + m * kTileStride + kLanes, block[m][1] * load(inverse + kLanes));
+      next += ahead;
+      multiply<kPack, 1, kBlockRows>(block, features + row * words, centres, words);
+      ANGAUG_EACH_ROW(m, block) {
+        if (row + m >= depth) continue;
+        store(out + (row + m) * kPanel, block[m][0] * load(inverse));
+        store(out + (row + m) * kPanel + kLanes, block[m][1] * load(inverse + kLanes));
       }
-    }
+    });
   }
-}
-
-// Where column d of row `row` lies in a matrix of `rows` rows that is stored panel by panel.
-ANGAUG_HOT int64_t in_panels(int64_t row, int64_t d, int64_t rows) {
-  return (d / kPanel * rows + row) * kPanel + d % kPanel;
 }
 
 // Turns the products' gradient into G, in place, and finds each class's radial part.
-static void scale_gradient(const Batch& batch, const Tile& tile, int64_t depth,
-                           const float* products, float* gradient, float* radial) {
-  for (int64_t column = 0; column < tile.columns; column += kLanes) {
-    const Vec inverse = load(batch.inverse_norms + tile.first + column);
-    Vec along = {};
-    for (int64_t at = column; at < depth * kTileStride; at += kTileStride) {
-      const Vec scaled = load(gradient + at) * inverse;
-      along += scaled * load(products + at);
-      store(gradient + at, scaled);
-    }
-    for (int j = 0; j < kLanes; ++j)
-      radial[column + j] = is_projected(inverse[j]) ? along[j] * inverse[j] : 0.f;
+static void scale_gradient(const Batch& batch, const Tile& tile, const float* products,
+                           float* gradient, float* radial) {
+  for (int64_t column = 0; column < tile.classes; column += kPanel) {
+    const float* norms = batch.inverse_norms + tile.first + column;
+    const Vec inverse[2] = {load(norms), load(norms + kLanes)};
+    Vec along[2] = {};
+    for (int64_t at = tile.at(0, column); at < tile.at(tile.depth, column); at += kPanel)
+      ANGAUG_EACH(u, 2) {
+        const Vec scaled = load(gradient + at + u * kLanes) * inverse[u];
+        along[u] += scaled * load(products + at + u * kLanes);
+        store(gradient + at + u * kLanes, scaled);
+      }
+    ANGAUG_EACH(u, 2)
+      store(radial + column + u * kLanes,
+            inverse[u] < kProjectedBelow ? along[u] * inverse[u] : Vec{});
   }
 }
 
-// Adds to `d_units` and writes the tile's rows of `d_weight`, each unless null. `features` (X) and
-// `d_units` are in panels. `chunk` is scratch for kChunk columns of the tile's weight.
-static void tile_gradients(const Batch& batch, const Tile& tile, const float* features,
-                           int64_t depth, const float* gradient, const float* radial, float* chunk,
-                           float* d_units, float* d_weight) {
-  const int64_t width = batch.width, rows = round_up(batch.rows, kBlockRows);
+constexpr int kCopyRows = panel_rows(kBackwardTile);
+
+// Writes the tile's rows of `d_weight`, unless that is null. In passing, copies its rows of W into
+// panels of kCopyRows rows. `features` and `gradient` are X and G, as operands of their panels.
+static void tile_d_weight(const Batch& batch, const Tile& tile, const float* features,
+                          const float* gradient, const float* radial, float* copy,
+                          float* d_weight) {
+  const int64_t width = batch.width, words = ceil_div(tile.depth, kPack), classes = tile.classes;
   const float* weight = batch.weight + tile.first * width;
-  constexpr int64_t chunk_rows = kTile + 1;  // odd, for the same reason as kTileStride
-  for (int64_t start = 0; start < width; start += kChunk) {
-    const int64_t size = std::min<int64_t>(kChunk, width - start);
-    for (int64_t j = 0; j < tile.classes; ++j)
-      for (int64_t d = 0; d < round_up(size, kPanel); d += kLanes)
-        store(chunk + in_panels(j, d, chunk_rows), load(weight + j * width + start + d, size - d));
-
-    for (int64_t d = 0; d_units && d < size; d += kPanel)
-      for (int64_t row = 0; row < rows; row += kBlockRows) {
-        Block block;
-        multiply<kTileStride, 1>(block, gradient + row * kTileStride, chunk + d * chunk_rows,
-                                 tile.classes);
-        float* out = d_units + in_panels(row, start + d, rows);
-        ANGAUG_EACH(at, 2 * kBlockRows)
-          store(out + at * kLanes, load(out + at * kLanes) + block[at / 2][at % 2]);
-      }
-
-    // The next chunk is further along these rows, or at the start of the next tile's.
-    const int64_t next = start + kChunk < width ? start + kChunk : kTile * width;
-    for (int64_t j = 0; d_weight && j < tile.classes; j += kBlockRows)
-      for (int64_t d = 0; d < size; d += kPanel) {
-        float* out = d_weight + (tile.first + j) * width + start + d;
-        ANGAUG_EACH(m, kBlockRows) {
-          prefetch(out + m * width, kPanel);
-          prefetch(weight + (j + m) * width + next + d, kPanel);
+  float* out = d_weight ? d_weight + tile.first * width : nullptr;
+  for (int64_t column = 0; column < classes; column += kPanel)
+    for (int64_t d = 0; d < width; d += kPanel)
+      in_blocks(kPanel, [&](int64_t first, auto& block) ANGAUG_INLINED {
+        const int64_t j = column + first, rows = std::size(block);
+        // As much of the next panel's rows, in the order of memory.
+        const int64_t ahead = (column + kPanel) * width + (d + first) * kPanel;
+        prefetch(weight + ahead, rows * kPanel);
+        if (out) {
+          prefetch(out + ahead, rows * kPanel);
+          multiply<kPack, 1, kPanel>(block, gradient + column * words + first,
+                                     features + d * panel_rows(words), words);
         }
-        Block block;
-        multiply<1, kTileStride>(block, gradient + j, features + (start + d) * depth, depth);
-        const float* centres = chunk + in_panels(j, d, chunk_rows);
-        ANGAUG_EACH(m, kBlockRows) {
-          if (j + m >= tile.classes) continue;
-          const float* centre = centres + m * kPanel;
-          store(out + m * width, block[m][0] - radial[j + m] * load(centre), size - d);
-          store(out + m * width + kLanes, block[m][1] - radial[j + m] * load(centre + kLanes),
-                size - d - kLanes);
-        }
-      }
+        const auto finish = [&](auto room) ANGAUG_INLINED {
+          ANGAUG_EACH_ROW(m, block) ANGAUG_EACH(u, 2) {
+            const int64_t at = (j + m) * width + d + u * kLanes;
+            const Vec centre = load(weight + at, room(m, u));
+            store(copy + d * kCopyRows + (j + m) * kPanel + u * kLanes, centre);
+            if (out) store(out + at, block[m][u] - radial[j + m] * centre, room(m, u));
+          }
+        };
+        if (j + rows <= classes && d + kPanel <= width)
+          finish([](int, int) { return kLanes; });
+        else
+          finish([&](int m, int u) { return j + m < classes ? width - d - u * kLanes : 0; });
+      });
+}
+
+static int64_t d_units_rows(const Batch& batch) {
+  return panel_rows(round_up(batch.rows, kBlockRows));
+}
+
+// Adds to `d_units`, which is in panels. `gradient` is G as an operand of one column.
+static void tile_d_units(const Batch& batch, const Tile& tile, const float* gradient,
+                         const float* copy, float* d_units) {
+  constexpr int words = kPanel / kPack;
+  const int64_t columns = tile.columns(), step = tile.depth * words;
+  alignas(64) float spare[kBackwardTile * words];
+  for (int64_t d = 0; d < batch.width; d += kPanel) {
+    const float* centres = operand<kPanel>(copy + d * kCopyRows, columns, spare);
+    in_blocks(batch.rows, [&](int64_t row, auto& block) ANGAUG_INLINED {
+      float* out = d_units + d * d_units_rows(batch) + row * kPanel;
+      prefetch(out, std::size(block) * kPanel);
+      const float* left = gradient + row * words;
+      for (int64_t column = 0; column < columns; column += kPanel, left += step)
+        multiply<kPack, words, 1>(block, left, centres + column * words, words);
+      ANGAUG_EACH_ROW(m, block)
+      ANGAUG_EACH(u, 2)
+          store(out + m * kPanel + u * kLanes, load(out + m * kPanel + u * kLanes) + block[m][u]);
+    });
   }
+}
+
+// Adds to `d_units` and writes the tile's rows of `d_weight`, each unless null. `gradient` has room
+// after G for its operands, and `copy` for the tile's weight.
+static void tile_gradients(const Batch& batch, const Tile& tile, const float* features,
+                           float* gradient, const float* radial, float* copy, float* d_units,
+                           float* d_weight) {
+  const int64_t size = tile.at(0, tile.columns()), words = ceil_div(tile.depth, kPack);
+  float* const spare = gradient + size;
+  for (int64_t column = 0; column < tile.classes; column += kPanel)
+    operand<kPanel>(gradient + tile.at(0, column), tile.depth, spare + column * words);
+  tile_d_weight(batch, tile, features, kPack == 1 ? gradient : spare, radial, copy, d_weight);
+  if (d_units) tile_d_units(batch, tile, operand<1>(gradient, size, spare), copy, d_units);
 }

@@ -1,8 +1,10 @@
 // The work on single rows: each pair's label class, and the gradient through both normalisations.
-// It is B * M * D operations, so it can afford double, which keeps small angles exact.
+// It is in double, which keeps small angles exact, but for the products with the draws. Those take
+// kRowGroup rows at a time, two operand rows each.
 
-template <class A, class B>
-ANGAUG_HOT double dot(const A* a, const B* b, int64_t size) {
+constexpr int kRowGroup = kBlockRows / 2;
+
+static double dot(const float* a, const float* b, int64_t size) {
   constexpr int kChains = 2 * kLanes;
   double sums[kChains] = {}, total = 0;
   int64_t d = 0;
@@ -10,59 +12,83 @@ ANGAUG_HOT double dot(const A* a, const B* b, int64_t size) {
 #pragma omp simd
     for (int lane = 0; lane < kChains; ++lane) sums[lane] += double(a[d + lane]) * b[d + lane];
   for (; d < size; ++d) total += double(a[d]) * b[d];
-  for (double sum : sums) total += sum;
+  for (int lane = 0; lane < kLanes; ++lane) total += sums[lane] + sums[kLanes + lane];
   return total;
 }
 
-// Writes the unit vector and returns the inverse norm.
-static double normalise(const float* vector, int64_t width, double* unit) {
-  const double inverse = inverse_norm(dot(vector, vector, width));
-  for (int64_t d = 0; d < width; ++d) unit[d] = vector[d] * inverse;
-  return inverse;
-}
+// A row's embedding and its label's centre: u = to_u * embedding and w = to_w * centre.
+// If the label is not here, w is 0.
+struct Row {
+  const float *embedding, *centre;
+  double to_u, to_w, uu, uw;
 
-// One row's unit embedding and its label's unit centre, which is 0 if the label is not here.
-struct Units {
-  double *u, *w, inverse_u, inverse_w = 0;
-
-  Units(const Batch& batch, int64_t row, double* space) : u(space), w(space + batch.width) {
-    inverse_u = normalise(batch.embeddings + row * batch.width, batch.width, u);
-    if (batch.owns(row))
-      inverse_w = normalise(batch.weight + batch.labels[row] * batch.width, batch.width, w);
-    else
-      std::fill(w, w + batch.width, 0.0);
+  Row(const Batch& batch, int64_t row)
+      : embedding(batch.embeddings + row * batch.width),
+        centre(batch.owns(row) ? batch.weight + batch.labels[row] * batch.width : embedding) {
+    double ee = 0, ec = 0, cc = 0;
+    const float *e = embedding, *c = centre;
+#pragma omp simd reduction(+ : ee, ec, cc)
+    for (int64_t d = 0; d < batch.width; ++d)
+      ee += double(e[d]) * e[d], ec += double(e[d]) * c[d], cc += double(c[d]) * c[d];
+    to_u = inverse_norm(ee), to_w = batch.owns(row) ? inverse_norm(cc) : 0.0;
+    uu = ee * to_u * to_u, uw = ec * to_u * to_w;
   }
 };
 
-static void row_targets(const Batch& batch, int64_t row, const Units& units,
-                        const double* draw_squares) {
-  const int64_t width = batch.width, pairs = batch.pairs(row);
-  Dots dots = {dot(units.u, units.u, width), dot(units.u, units.w, width), 0, 0, 0};
-  Target* targets = batch.targets + row * batch.slots();
-  for (int64_t k = 0; k < pairs; ++k) {
-    if (batch.augmented(row)) {
-      dots.uq = dot(units.u, batch.draws + k * width, width);
-      dots.qw = dot(units.w, batch.draws + k * width, width);
-      dots.qq = draw_squares[k];
-    }
-    targets[k] = make_target(batch.margin, dots, batch.augmented(row), batch.owns(row));
-  }
-  std::fill(targets + pairs, targets + batch.slots(), targets[0]);
-}
-
-static void through_norm(const double* d_unit, const double* unit, double inverse, int64_t width,
-                         float* out) {
-  const double along = is_projected(inverse) ? dot(d_unit, unit, width) : 0.0;
-  for (int64_t d = 0; d < width; ++d) out[d] = float((d_unit[d] - along * unit[d]) * inverse);
-}
-
-// `d_u` arrives holding the other classes' part. `radial` has one value a pair, for logits only.
-static void row_backward(const Batch& batch, const Upstream& upstream, int64_t row,
-                         const Units& units, const double* radial, double* d_u, double* d_w,
-                         float* d_embedding, float* d_centre) {
+// `draws` is the transpose of Q in panels, and `left` has room for 2 * kBlockRows rows.
+//
+// q.w is found as q.u + q.(w - u), or likewise with -u, whichever is nearer to w. At small angles
+// the rounding error of q.u then cancels in the cosine, and the other term's is small.
+static void group_targets(const Batch& batch, int64_t first, int64_t rows, const float* draws,
+                          const double* draw_squares, float* left) {
   const int64_t width = batch.width;
+  float* const plain = left + width * kBlockRows;
+  Dots dots[kRowGroup];
+  bool any = false;
+  for (int64_t m = 0; m < rows; ++m) any |= batch.augmented(first + m);
+  if (any) std::fill_n(plain, width * kBlockRows, 0.f);
+  for (int64_t m = 0, row = first; m < rows; ++m, ++row) {
+    const Row own(batch, row);
+    dots[m] = {own.uu, own.uw, 0, 0, 0};
+    if (!batch.augmented(row)) {
+      std::fill_n(batch.targets + row * batch.slots(), batch.slots(),
+                  make_target(batch.margin, dots[m], false, batch.owns(row)));
+      continue;
+    }
+    const double sign = copysign(1.0, dots[m].uw);
+    for (int64_t d = 0; d < width; ++d) {
+      const double u = own.to_u * own.embedding[d];
+      plain[2 * m * width + d] = float(u);
+      plain[(2 * m + 1) * width + d] = float(own.to_w * own.centre[d] - sign * u);
+    }
+  }
+  if (!any) return;
+
+  interleave(plain, width, left);
+  for (int64_t start = 0; start < batch.count; start += kPanel) {
+    alignas(64) float found[kBlockRows][kPanel];
+    in_blocks(2 * rows, [&](int64_t, auto& block) ANGAUG_INLINED {
+      multiply<1, 1, kBlockRows>(block, left, draws + start * round_up(width, kLanes), width);
+      ANGAUG_EACH_ROW(m, block) ANGAUG_EACH(u, 2) store(found[m] + u * kLanes, block[m][u]);
+    });
+    for (int64_t m = 0, row = first; m < rows; ++m, ++row) {
+      if (!batch.augmented(row)) continue;
+      const Margin margin = batch.margin;
+      const double sign = copysign(1.0, dots[m].uw);
+      for (int64_t k = start; k < std::min(start + kPanel, batch.count); ++k) {
+        const double uq = found[2 * m][k - start], qw = sign * uq + found[2 * m + 1][k - start];
+        batch.targets[row * batch.count + k] = make_target(
+            margin, {dots[m].uu, dots[m].uw, uq, qw, draw_squares[k]}, true, batch.owns(row));
+      }
+    }
+  }
+}
+
+// The sum of a row's pulls. Each one's parts are also written to `left`, kBlockRows apart.
+// `radial` has one value a pair, for logits only.
+static Pull row_pulls(const Batch& batch, const Upstream& upstream, int64_t row,
+                      const float* radial, float* left) {
   const bool augmented = batch.augmented(row);
-  std::fill(d_w, d_w + width, 0.0);
   Pull all = {0, 0};
   for (int64_t k = 0, pairs = pulling_pairs(batch, upstream, row); k < pairs; ++k) {
     const int64_t pair = row * batch.slots() + k;
@@ -70,7 +96,7 @@ static void row_backward(const Batch& batch, const Upstream& upstream, int64_t r
     if (upstream.logits) {
       const float d_target =
           batch.owns(row) ? upstream.values[pair * batch.classes + batch.labels[row]] : 0.f;
-      pull = pair_pull(batch.targets[pair], d_target, radial[k], augmented);
+      pull = pair_pull(batch.targets[pair], d_target, radial[pair], augmented);
     } else {
       const double factor = upstream.of_row(row);
       pull = pair_pull(batch.targets[pair], factor * batch.terms[pair].d_target,
@@ -78,18 +104,78 @@ static void row_backward(const Batch& batch, const Upstream& upstream, int64_t r
     }
     all.along += pull.along;
     all.inward += pull.inward;
-    if (!augmented) continue;
-    const float* q = batch.draws + k * width;
-#pragma omp simd
-    for (int64_t d = 0; d < width; ++d) {
-      d_u[d] -= pull.inward * q[d];
-      d_w[d] += pull.along * q[d];
-    }
+    left[k * kBlockRows] = float(pull.along);
+    left[k * kBlockRows + 1] = float(-pull.inward);
   }
-  for (int64_t d = 0; d < width; ++d) {
-    d_u[d] += all.along * units.w[d] - all.inward * units.u[d];
-    d_w[d] += all.along * units.u[d];
+  return all;
+}
+
+// `d_u` is the gradient that the other classes and the draws give u, and `d_w` the draws' of w.
+// Writes the embedding's gradient and adds to the centre's, each unless null.
+static void row_backward(const Batch& batch, int64_t row, Pull pull, const float* d_u,
+                         const float* d_w, float* d_embedding, float* d_centre) {
+  const int64_t width = batch.width;
+  const Row own(batch, row);
+  const float *e = own.embedding, *c = own.centre;
+  if (d_embedding) {
+    const double radial = is_projected(own.to_u) ? dot(d_u, e, width) * own.to_u +
+                                                       pull.along * own.uw - pull.inward * own.uu
+                                                 : 0.0;
+    const double of_c = pull.along * own.to_w, of_e = (pull.inward + radial) * own.to_u;
+    for (int64_t d = 0; d < width; ++d)
+      d_embedding[d] = float((d_u[d] + of_c * c[d] - of_e * e[d]) * own.to_u);
   }
-  if (d_embedding) through_norm(d_u, units.u, units.inverse_u, width, d_embedding);
-  through_norm(d_w, units.w, units.inverse_w, width, d_centre);
+  if (d_centre) {
+    const double radial =
+        is_projected(own.to_w) ? dot(d_w, c, width) * own.to_w + pull.along * own.uw : 0.0;
+    const double of_e = pull.along * own.to_u, of_c = radial * own.to_w;
+    for (int64_t d = 0; d < width; ++d)
+      d_centre[d] += float((d_w[d] + of_e * e[d] - of_c * c[d]) * own.to_w);
+  }
+}
+
+// What the pass over the classes leaves for the rows.
+struct Partial {
+  int ranges;
+  Scratch<float> d_units;  // of each range of classes: G W, in panels
+  Scratch<float> radials;  // of each range: one value a pair, for logits only
+};
+
+// Backward for `count` rows, at most kRowGroup. `draws` is Q in panels.
+// `space` has room for kBlockRows rows of slots and of padded columns.
+static void group_backward(const Batch& batch, const Upstream& upstream, const int64_t* rows,
+                           int count, const float* draws, const Partial& partial, float* space,
+                           float* d_embeddings, float* d_weight) {
+  const int64_t width = batch.width, columns = round_up(width, kPanel);
+  const int64_t padded = d_units_rows(batch);
+  // For each row, the draws weighted by its pairs' `along`, then by minus their `inward`.
+  float *const drawn = space, *const left = space + kBlockRows * columns;
+  Pull pulls[kRowGroup];
+  bool any = false;
+  std::fill_n(left, batch.slots() * kBlockRows, 0.f);
+  for (int m = 0; m < count; ++m) {
+    pulls[m] = row_pulls(batch, upstream, rows[m], partial.radials[0], left + 2 * m);
+    any |= batch.augmented(rows[m]);
+  }
+  for (int64_t d = 0; any && d < columns; d += kPanel)
+    in_blocks(2 * count, [&](int64_t, auto& block) ANGAUG_INLINED {
+      multiply<1, 1, kBlockRows>(block, left, draws + d * panel_rows(batch.count), batch.count);
+      ANGAUG_EACH_ROW(m, block)
+      ANGAUG_EACH(u, 2) store(drawn + m * columns + d + u * kLanes, block[m][u]);
+    });
+
+  for (int m = 0; m < count; ++m) {
+    const int64_t row = rows[m];
+    float *const d_w = drawn + 2 * m * columns, *const d_u = d_w + columns;
+    if (!batch.augmented(row)) std::fill_n(d_w, 2 * columns, 0.f);
+    for (int range = 0; range < partial.ranges; ++range)
+      for (int64_t d = 0; d < columns; d += kPanel) {
+        const float* from = partial.d_units[range] + d * padded + row * kPanel;
+        ANGAUG_EACH(u, 2)
+          store(d_u + d + u * kLanes, load(d_u + d + u * kLanes) + load(from + u * kLanes));
+      }
+    row_backward(batch, row, pulls[m], d_u, d_w,
+                 d_embeddings ? d_embeddings + row * width : nullptr,
+                 d_weight && batch.owns(row) ? d_weight + batch.labels[row] * width : nullptr);
+  }
 }

@@ -3,15 +3,15 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
-#include <new>
+#include <iterator>
+#include <memory_resource>
+#include <numeric>
 #include <utility>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
-#endif
-#ifdef __linux__
-#include <sys/mman.h>
 #endif
 
 #include "../philox.h"
@@ -52,30 +52,41 @@ void in_parallel(int parts, int64_t size, Work work) {
   }
 }
 
+// Calls work(part, first row, rows) for groups of rows. They are dealt out in turn, since a batch
+// may have its augmented rows together.
+template <class Work>
+void in_groups(int parts, int64_t rows, int64_t size, Work work) {
+  in_parallel(parts, parts, [&](int part, int64_t, int64_t) {
+    for (int64_t first = part * size; first < rows; first += parts * size)
+      work(part, first, std::min(size, rows - first));
+  });
+}
+
+// Keeps freed blocks of up to 4 MiB, whose pages malloc would have the next call fault in again.
+inline std::pmr::memory_resource& scratch_memory() {
+#ifdef __SANITIZE_ADDRESS__
+  return *std::pmr::new_delete_resource();
+#else
+  static thread_local std::pmr::unsynchronized_pool_resource pool({1, 4 << 20});
+  return pool;
+#endif
+}
+
 // Uninitialised space in equal slices, each on cache lines of its own. Made outside parallel
 // regions, where running out of memory can still reach Python.
 template <class T>
 class Scratch {
-  const int64_t size;
+  const int64_t size, bytes;
   T* const data;
 
  public:
   explicit Scratch(int64_t each, int64_t slices = 1)
-      : size(round_up(each, 16)),
-        data(static_cast<T*>(operator new(size * slices * sizeof(T), std::align_val_t{64}))) {}
+      : size(round_up(each * sizeof(T), 64) / sizeof(T)),
+        bytes(size * slices * sizeof(T)),
+        data(static_cast<T*>(scratch_memory().allocate(bytes, 64))) {}
   Scratch(const Scratch&) = delete;
-  ~Scratch() { operator delete(data, std::align_val_t{64}); }
+  ~Scratch() { scratch_memory().deallocate(data, bytes, 64); }
   T* operator[](int64_t slice) const { return data + slice * size; }
 };
-
-// Touching a large new array 4 KiB at a time can cost more than computing its values.
-inline void prefer_huge_pages([[maybe_unused]] float* array, [[maybe_unused]] int64_t size) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t huge = 2 << 20;
-  const uintptr_t begin = (uintptr_t(array) + huge - 1) / huge * huge;
-  const uintptr_t end = uintptr_t(array + size) / huge * huge;
-  if (end > begin) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
 
 }  // namespace angaug::cpu

@@ -1,13 +1,16 @@
 // A vector of kLanes floats. Like its neighbours, this file is included once per instruction set,
 // inside that set's namespace.
 
-#define ANGAUG_HOT static inline __attribute__((always_inline))
+#define ANGAUG_INLINED __attribute__((always_inline))
+#define ANGAUG_APART static __attribute__((noinline))
+#define ANGAUG_HOT static inline ANGAUG_INLINED
 // An unrolled loop, so that arrays indexed by it live in registers.
 #define ANGAUG_EACH(index, count) \
   ANGAUG_PRAGMA(GCC unroll 32) for (int index = 0; index < (count); ++index)
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Word __attribute__((may_alias));
 typedef float LooseVec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
 ANGAUG_HOT Vec splat(float value) { return value - Vec{}; }
@@ -63,37 +66,27 @@ ANGAUG_HOT Vec sum_lanes(Vec a, Vec b) {
   return a;
 }
 
-// factor * 2^x, for N vectors at once: one alone would wait on each of its steps.
-// The relative error is 2.6e-6, less than rounding a logit of 64 to float causes.
-class Exp2 {
-  Vec c0, c1, c2, c3, c4, least;
+// kExp2Unit * fraction(f) is 2^f on [-1/2, 1/2], with a relative error of 2.8e-6: less than
+// rounding a logit of 64 to float causes. The pair pass waits on latency, so the quartic is written
+// as squares, which is three steps deep.
+constexpr float kExp2Unit = 0.00957010256f;
 
- public:
-  explicit Exp2(float factor)
-      : c0(splat(factor * 0.999999261f)),
-        c1(splat(factor * 0.693121815f)),
-        c2(splat(factor * 0.240247448f)),
-        c3(splat(factor * 0.0559178601f)),
-        c4(splat(factor * 0.00957010256f)) {
-    // Gives exactly 0. Volatile, because gcc makes a maximum with a constant two instructions.
-    static const volatile float lowest = -127.f;
-    least = splat(lowest);
-  }
+ANGAUG_HOT Vec fraction(Vec f) {
+  const Vec h = f + 1.46074349f, square = h * h + 6.15066411f;
+  return square * square + (f * 24.0200039f + 35.8601367f);
+}
 
-  // The result is fraction * power, which the caller fuses into its sums. x, at most 127, comes
-  // back raised to at least -127.
-  template <int N>
-  __attribute__((always_inline)) void operator()(Vec (&x)[N], Vec (&fraction)[N],
-                                                 Vec (&power)[N]) const {
-    constexpr float rounder = 0x1.8p23f + 127;  // leaves round(x) + the bias in the low bits
-    Vec f[N];
-    ANGAUG_EACH(n, N) x[n] = at_least(x[n], least);
-    ANGAUG_EACH(n, N) power[n] = x[n] + rounder;
-    ANGAUG_EACH(n, N) f[n] = x[n] - (power[n] - rounder);
-    ANGAUG_EACH(n, N) fraction[n] = c4 * f[n] + c3;
-    ANGAUG_EACH(n, N) fraction[n] = fraction[n] * f[n] + c2;
-    ANGAUG_EACH(n, N) fraction[n] = fraction[n] * f[n] + c1;
-    ANGAUG_EACH(n, N) fraction[n] = fraction[n] * f[n] + c0;
-    ANGAUG_EACH(n, N) power[n] = Vec(Bits(power[n]) << 23);
-  }
-};
+// 2^(gain * x) / kExp2Unit, where gain * x is within +-115.
+ANGAUG_HOT Vec bounded_exp2(Vec x, float gain) {
+  constexpr float rounder = 0x1.8p23f;  // leaves round(gain * x) in the low bits
+  const Vec whole = gain * x + rounder;
+  return Vec(Bits(fraction(gain * x - (whole - rounder))) + (Bits(whole) << 23));
+}
+
+// 2^x / kExp2Unit for any x up to 115, and exactly 0 from -127 down.
+ANGAUG_HOT Vec any_exp2(Vec x) {
+  constexpr float rounder = 0x1.8p23f + 127;  // and the exponent's bias
+  x = at_least(x, splat(-127.f));
+  const Vec whole = x + rounder;
+  return fraction(x - (whole - rounder)) * Vec(Bits(whole) << 23);
+}
