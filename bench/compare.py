@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from bench import measure
-from bench.contenders import Contender, Inputs, build
+from bench.contenders import Contender, build
+from bench.inputs import Inputs
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
 
@@ -50,7 +51,7 @@ def compare(
     device, results = inputs.device, [Result(name) for name in names]
     contenders: dict[str, Contender] = {}
     for result in results:
-        print(f"{inputs.size}: checking {result.name}", file=sys.stderr)
+        print(f"{inputs.problem}: checking {result.name}", file=sys.stderr)
         with _surviving(result, device):
             contender = contenders[result.name] = build(result.name, inputs)
             result.error = contender.error()

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from angaug.ops import recycling
+
 Step = Callable[[], object]
 _LINUX = Path("/proc/self/clear_refs").exists()
 
@@ -46,7 +48,8 @@ def peak_mib(step: Step, device: torch.device) -> float | None:
         return (torch.cuda.max_memory_allocated(device) - before) / 2**20
     if device.type != "cpu" or not _LINUX:
         return None
-    ctypes.CDLL(None).malloc_trim(0)  # or memory that malloc kept would be reused unseen
+    recycling.release()  # or memory that was kept would be reused unseen
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = proc_bytes("self/status", "VmRSS")
     result = step()

@@ -8,29 +8,30 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from matplotlib.figure import Figure
 
 from angaug.ops.selection import choose
+from angaug.plots import figure_at
 from angaug.training.hardware import device_name
 from bench.compare import Result
-from bench.contenders import Size
+from bench.inputs import Problem
 
 Case = dict[str, Any]
+_ALLOCATOR = ("THP_MEM_ALLOC_ENABLE", "GLIBC_TUNABLES")
 
 
-def describe_machine(device: torch.device) -> dict[str, Any]:
+def describe_machine(device: torch.device, program: str) -> dict[str, Any]:
     return {
         "device": device_name(device),
         "threads": torch.get_num_threads(),
         "backend": choose("auto", device, torch.float32).description,
         "torch": torch.__version__,
-        "huge_pages_for_torch": os.environ.get("THP_MEM_ALLOC_ENABLE") == "1",
+        "allocator": {name: os.environ[name] for name in _ALLOCATOR if name in os.environ},
         "date": datetime.date.today().isoformat(),
-        "command": " ".join(["python -m bench", *sys.argv[1:]]),
+        "command": " ".join([program, *sys.argv[1:]]),
     }
 
 
-def make_case(size: Size, precision: str, graph: bool, results: list[Result]) -> Case:
+def make_case(problem: Problem, precision: str, graph: bool, results: list[Result]) -> Case:
     """Ratios are to the first contender."""
     base, rows = results[0].time_ms(), []
     for result in results:
@@ -46,10 +47,10 @@ def make_case(size: Size, precision: str, graph: bool, results: list[Result]) ->
             "failure": result.failure or None,
         }
         rows.append({k: float(f"{v:.4g}") if isinstance(v, float) else v for k, v in row.items()})
-    title = f"{size}, {precision}{', CUDA graph' if graph else ''}"
+    title = f"{problem}, {precision}{', CUDA graph' if graph else ''}"
     return {
         "title": title,
-        **size._asdict(),
+        **problem.size._asdict(),
         "precision": precision,
         "graph": graph,
         "results": rows,
@@ -79,22 +80,26 @@ def table(case: Case) -> str:
     return "\n".join([case["title"], "", *lines])
 
 
-def write(stem: Path, machine: dict[str, Any], cases: list[Case]) -> None:
+def write_data(stem: Path, machine: dict[str, Any], cases: list[Case]) -> None:
+    """A line for each case."""
     stem.parent.mkdir(parents=True, exist_ok=True)
-    data = json.dumps({"machine": machine, "cases": cases}, indent=1, ensure_ascii=False)
-    Path(f"{stem}.json").write_text(data + "\n", encoding="utf-8")
+    lines = ",\n".join(json.dumps(case, ensure_ascii=False) for case in cases)
+    data = f'{{"machine": {json.dumps(machine)}, "cases": [\n{lines}\n]}}\n'
+    Path(f"{stem}.json").write_text(data, encoding="utf-8")
 
-    figure = Figure(figsize=(7.5, 0.5 + 2.2 * len(cases)), layout="constrained")
-    figure.suptitle(f"Forward plus backward on {machine['device']}, {machine['threads']} threads")
-    for axes, case in zip(figure.subplots(len(cases), squeeze=False)[:, 0], cases, strict=True):
-        rows = case["results"][::-1]
-        bars = axes.barh(
-            [row["name"] for row in rows],
-            [row["median_ms"] or 0 for row in rows],
-            color=["C1" if row["name"].startswith("fused") else "0.65" for row in rows],
-        )
-        labels = [row["failure"] or f"{row['median_ms']:,g} ms" for row in rows]
-        axes.bar_label(bars, labels, padding=3, parse_math=False)
-        axes.set_title(case["title"], fontsize="medium")
-        axes.margins(x=0.17)
-    figure.savefig(f"{stem}.png", dpi=100)
+
+def plot(stem: Path, machine: dict[str, Any], cases: list[Case]) -> None:
+    with figure_at(Path(f"{stem}.png"), (7.5, 0.5 + 2.2 * len(cases))) as figure:
+        title = f"Forward plus backward on {machine['device']}, {machine['threads']} threads"
+        figure.suptitle(title)
+        for axes, case in zip(figure.subplots(len(cases), squeeze=False)[:, 0], cases, strict=True):
+            rows = case["results"][::-1]
+            bars = axes.barh(
+                [row["name"] for row in rows],
+                [row["median_ms"] or 0 for row in rows],
+                color=["C1" if row["name"].startswith("fused") else "0.65" for row in rows],
+            )
+            labels = [row["failure"] or f"{row['median_ms']:,g} ms" for row in rows]
+            axes.bar_label(bars, labels, padding=3, parse_math=False)
+            axes.set_title(case["title"], fontsize="medium")
+            axes.margins(x=0.17)
