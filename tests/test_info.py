@@ -28,8 +28,8 @@ def test_each_back_end_is_checked_or_explained(capsys):
 
 
 def test_a_wrong_back_end_is_caught(capsys, monkeypatch):
-    finish = CpuBackend.finish
-    monkeypatch.setattr(CpuBackend, "finish", lambda *arguments: finish(*arguments) * 1.001)
+    loss = CpuBackend.loss
+    monkeypatch.setattr(CpuBackend, "loss", lambda *arguments: loss(*arguments) * 1.001)
     assert main(["info", "--device", "cpu"]) == 1
     assert "cpu     WRONG: 1e-03" in capsys.readouterr().out
 
