@@ -1,50 +1,104 @@
-"""Times a whole training step with and without draws: `python -m bench.step`."""
+"""Times a training step, its parts, and the step with no draws: `python -m bench.step`."""
 
 import argparse
+import itertools
 import statistics
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 
 from angaug.data.demo import DrawnImages
 from angaug.data.faces import Faces
+from angaug.data.images import Pixels, decode, to_input
+from angaug.data.loader import Loader
+from angaug.training import hardware
 from angaug.training.build import build_run
 from angaug.training.config import make_config
+from angaug.training.run import Run
 from angaug.training.step import train_step
 from bench.measure import Step, times_ms
 
-IDENTITIES = 10_575  # CASIA-WebFace's
+
+class _OneJpeg(DrawnImages):
+    def __init__(self, labels: np.ndarray) -> None:
+        super().__init__(labels, 0)
+        self.file = cv2.imencode(".jpg", super().pixels(0))[1].tobytes()
+
+    def pixels(self, index: int) -> Pixels:
+        return np.roll(decode(self.file), index, axis=1)
 
 
-def _step(method: str, flags: dict[str, Any]) -> tuple[Step, torch.device]:
-    """Half of the batch is rare, which is more than in CASIA-WebFace. No image is read."""
-    labels = np.repeat(np.arange(IDENTITIES), np.resize([21, 20], IDENTITIES))
-    faces = Faces(DrawnImages(labels, 0), labels, list(map(str, range(IDENTITIES))))
+def _run(method: str, identities: int, flags: dict[str, Any]) -> Run:
+    """Half of the batch is rare, which is more than in CASIA-WebFace."""
+    labels = np.repeat(np.arange(identities), np.resize([21, 20], identities))
+    faces = Faces(_OneJpeg(labels), labels, list(map(str, range(identities))))
     config = make_config({"method": method, "workers": 0, "steps": 10**6} | flags)
     run = build_run(config, (faces, None))
-    indices = np.random.default_rng(0).choice(len(faces), run.batch_size)
-    batch = next(run.loader.batches([indices], pin=run.device.type == "cuda"))
-    return lambda: train_step(run, batch), run.device
+    run.step = 1  # the first step is logged, which costs a pass over the classes
+    return run
 
 
-def step_times_ms(flags: dict[str, Any], rounds: int, seconds: float) -> dict[str, float]:
-    steps = {method: _step(method, flags) for method in ("angaug", "combined")}
-    samples: dict[str, list[float]] = {method: [] for method in steps}
-    for _ in range(rounds):
-        for method, (step, device) in steps.items():
-            samples[method] += times_ms(step, device, seconds)
-    return {method: statistics.median(times) for method, times in samples.items()}
+def _parts(run: Run) -> dict[str, Step]:
+    indices = np.random.default_rng(0).choice(len(run.faces), run.batch_size)
+    loader = Loader(run.faces.images, run.backbone.side)
+    labels = torch.from_numpy(run.faces.labels[indices]).to(run.device)
+    precision, optimizer = run.config.precision, run.optimizers[0]
+    autocast = torch.autocast(run.device.type, hardware.DTYPES[precision], precision != "fp32")
+    learnt = [p for p in run.backbone.parameters() if p.requires_grad]
+    gradients = {p: torch.zeros_like(p) for p in (*learnt, run.head.weight)}
+    embeddings = torch.randn(len(labels), run.backbone.dim, device=run.device, requires_grad=True)
+
+    def data() -> torch.Tensor:
+        plain = to_input(loader[indices].pixels.to(run.device))
+        return run.augment(plain, torch.default_generator)
+
+    images = data().contiguous(memory_format=torch.channels_last)
+
+    def backbone() -> object:
+        with autocast:
+            return torch.autograd.grad(run.network(images).float(), learnt, embeddings)
+
+    def head() -> object:
+        with autocast:
+            loss = run.head(embeddings, labels, progress=0.5)
+        return torch.autograd.grad(loss, (embeddings, run.head.weight))
+
+    def optimiser() -> None:
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def whole() -> object:
+        return train_step(run, loader[indices])
+
+    return {each.__name__: each for each in (data, backbone, head, optimiser, whole)}
 
 
-def main() -> None:
+def step_times_ms(identities: int, flags: dict[str, Any], rounds: int) -> dict[str, float]:
+    run, control = (_run(method, identities, flags) for method in ("angaug", "combined"))
+    steps = _parts(run) | {"whole with no draws": _parts(control)["whole"]}
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    for _, name in itertools.product(range(rounds), steps):
+        samples[name] += times_ms(steps[name], run.device, 0.4)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.step", description=__doc__)
     parser.add_argument("--recipe", default="resnet50")
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--device", default="auto")
-    times = step_times_ms(vars(parser.parse_args()), rounds=5, seconds=1.0)
-    ours, control = times["angaug"], times["combined"]
-    print(f"with draws {ours:.1f} ms, without {control:.1f} ms: {ours / control - 1:+.1%}")
+    parser.add_argument("--identities", type=int, default=10_575, help="CASIA-WebFace's")
+    parser.add_argument("--rounds", type=int, default=5)
+    flags = vars(parser.parse_args(argv))
+    identities, rounds = flags.pop("identities"), flags.pop("rounds")
+    hardware.prepare_process()
+    times = step_times_ms(identities, flags, rounds)
+    print(", ".join(f"{name} {time:,.1f} ms" for name, time in times.items()))
+    print(f"The draws add {times['whole'] / times['whole with no draws'] - 1:+.1%}")
 
 
 if __name__ == "__main__":

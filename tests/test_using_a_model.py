@@ -89,3 +89,11 @@ def test_a_model_that_scales_its_own_pixels_and_takes_one_image(tmp_path):
     np.testing.assert_allclose(
         angaug.load(tmp_path / "m.onnx")(red), np.array([[1, -1, -1]] * 2) / 3**0.5, rtol=1e-4
     )
+
+
+def test_a_model_whose_output_overflows_is_not_exported(command, tmp_path):
+    weights = BACKBONES["resnet18"](64, 0.0).state_dict()
+    weights["fc.weight"].fill_(1e38)
+    torch.save(weights, "model.pt")
+    assert "not finite" in command("export", "model.pt", "--out", "model.onnx", fails=True)
+    assert not (tmp_path / "model.onnx").exists()

@@ -25,9 +25,12 @@ def each_image(
     try:
         with tqdm(total=len(items), desc=label, unit=" images", delay=2, leave=False) as bar:
             for first in range(0, len(items), 4096):  # or millions of futures would wait in memory
-                for result in pool.map(work, items[first : first + 4096]):
-                    bar.update()
-                    yield result
+                some = items[first : first + 4096]
+                # A future for each image would cost a third of what decoding it does.
+                tasks = [some[at : at + 8] for at in range(0, len(some), 8)]
+                for results in pool.map(lambda task: list(map(work, task)), tasks):
+                    bar.update(len(results))
+                    yield from results
     finally:
         pool.shutdown(cancel_futures=True)
         cv2.setNumThreads(before)

@@ -31,7 +31,8 @@ def embedded_batches(
     Without `mirror`, (1, B, D).
     """
     device = next((each.device for each in backbone.parameters()), torch.device("cpu"))
-    was_training, order = backbone.training, [indices[at] for at in in_order(len(indices), 64)]
+    size = backbone.cpu_batch if device.type == "cpu" else 64
+    was_training, order = backbone.training, [indices[at] for at in in_order(len(indices), size)]
     backbone.eval()
     with tqdm(total=len(indices), desc="embedding", unit=" images", leave=False, delay=3) as bar:
         for batch in loader.batches(order, pin=device.type == "cuda"):

@@ -14,10 +14,12 @@ class Backbone(nn.Module):
     Attributes:
         side: the resolution that it works at. It takes images of this size as well.
         image_mib: the memory that training holds for one image, in float32.
+        cpu_batch: how many images it embeds fastest on a CPU, where more would outgrow the cache.
     """
 
     side = SIDE
     image_mib: float
+    cpu_batch = 16
 
     def __init__(self, dim: int) -> None:
         super().__init__()

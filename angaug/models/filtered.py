@@ -21,7 +21,7 @@ class Filtered(Backbone):
     def __init__(self, encoder: Backbone, filter: nn.Module) -> None:
         super().__init__(encoder.dim)
         self.encoder, self.filter = encoder, filter
-        self.training = encoder.training
+        self.training, self.cpu_batch = encoder.training, encoder.cpu_batch
 
     def forward(self, images: Tensor) -> Tensor:
         return self.filter(self.encoder(images))

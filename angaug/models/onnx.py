@@ -56,10 +56,14 @@ def export(backbone: Backbone, path: Path) -> float:
     """Writes the model only if onnxruntime agrees with PyTorch. Returns their relative distance."""
     require("onnxscript", "onnx", "Exporting")
     images = torch.rand(5, 3, SIDE, SIDE, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    with torch.no_grad():
+        exact = backbone.eval()(images).double()
+    if not exact.isfinite().all():
+        raise InputError(f"{path} was not written: the model gives embeddings that are not finite")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
-            backbone.eval(),
+            backbone,
             (images,),
             input_names=["data"],
             output_names=["embedding"],
@@ -74,11 +78,8 @@ def export(backbone: Backbone, path: Path) -> float:
     content = model.SerializeToString()
 
     exported = OnnxBackbone(content, path)
-    with torch.no_grad():
-        pairs = [(exported(batch), backbone(batch)) for batch in (images[:1], images)]
-    error = float(
-        torch.stack([(ours - exact).norm() / exact.norm() for ours, exact in pairs]).max()
-    )
+    errors = [(exported(images[:n]) - exact[:n]).norm() / exact[:n].norm() for n in (1, 5)]
+    error = float(torch.stack(errors).max())
     if not error <= TOLERANCE:
         raise InputError(f"{path} was not written: it differs from the model by {error:.1e}")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -14,6 +14,7 @@ def _unit(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
 class SmallNet(Backbone):
     side = 56
     image_mib = 0.28
+    cpu_batch = 64
 
     def __init__(self, dim: int, dropout: float) -> None:
         super().__init__(dim)
