@@ -20,7 +20,7 @@
 namespace angaug {
 
 constexpr double kPi = 3.14159265358979323846;
-constexpr double kLog2E = 1.44269504088896340736;
+constexpr double kLog2E = 1.44269504088896340736, kLn2 = 1 / kLog2E;
 constexpr double kMinNorm = 1e-12;        // F.normalize's floor
 constexpr double kMaxCosine = 1 - 1e-13;  // the angle has no derivative at +-1
 constexpr float kMasked = -1e30f;         // stands in A for the label's class and for padding
@@ -109,7 +109,7 @@ ANGAUG_INLINE Sums merge(const Sums& a, const Sums& b) {
 // softplus(log-sum-exp of the others - the label's logit), which keeps its digits when tiny.
 ANGAUG_INLINE double finish_pair(const Margin& margin, const Target& target, const Sums& sums,
                                  double share, Terms& terms) {
-  const double gap = (sums.shift + log2(double(sums.total))) / kLog2E - target.logit;
+  const double gap = (sums.shift + log2(double(sums.total))) * kLn2 - target.logit;
   const double small = exp(-fabs(gap));
   const double loss = (gap > 0 ? gap : 0.0) + log1p(small);
   const double miss = (gap > 0 ? 1.0 : small) / (1 + small);  // 1 - the label's probability
@@ -117,7 +117,7 @@ ANGAUG_INLINE double finish_pair(const Margin& margin, const Target& target, con
   const double offset = log2(share * margin.scale * target.r) - (target.logit + loss) * kLog2E;
   // Rounding the offset scales the other classes' gradients. The label's gets the same factor,
   // since it may nearly cancel them.
-  const double weight = share * miss * (1 + (float(offset) - offset) / kLog2E);
+  const double weight = share * miss * (1 + (float(offset) - offset) * kLn2);
   terms = {pair_gain(margin, target), float(offset), float(-weight), float(weight * mean_logit)};
   return share * loss;
 }

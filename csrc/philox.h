@@ -21,7 +21,7 @@ ANGAUG_INLINE float natural_log(float value) {
   memcpy(&value, &bits, 4);
   const float s = (value - 1) / (value + 1), t = s * s;
   const float series = 2 + t * (2.f / 3 + t * (2.f / 5 + t * (2.f / 7 + t * (2.f / 9))));
-  return exponent * float(1 / kLog2E) + s * series;
+  return exponent * float(kLn2) + s * series;
 }
 
 ANGAUG_INLINE void box_muller(float first, float second, float* out) {

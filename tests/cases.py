@@ -88,6 +88,7 @@ CASES = {
     "sixty_draws": lambda: random_case(3, 60, 70, 64),
     "more_draws_than_a_block_holds": lambda: random_case(2, 131, 33, 8),
     "many_rows_few_classes": lambda: random_case(150, 2, 3, 8),
+    "many_rows_and_only_the_last_augmented": lambda: random_case(200, 3, 35, 20, share=0.02),
     "one_past_the_blocks": lambda: random_case(13, 7, 193, 129),
     "several_tiles_a_thread": lambda: random_case(7, 4, 1025, 40),
     "real_width": lambda: random_case(4, 5, 50, 512),

@@ -220,8 +220,9 @@ def test_ranges_of_classes_join_to_the_whole(backend):
 
 
 @pytest.mark.parametrize("threads", [1, 3, 16])
-def test_any_number_of_threads(threads):
-    case, before = random_case(40, 8, 300, 200), torch.get_num_threads()
+@pytest.mark.parametrize("sizes", [(40, 8, 300, 200), (301, 8, 40, 200)], ids=["classes", "rows"])
+def test_any_number_of_threads(threads, sizes):
+    case, before = random_case(*sizes), torch.get_num_threads()
     exact = answer(losses, case.to(torch.float64), "reference")
     torch.set_num_threads(threads)
     try:

@@ -4,7 +4,7 @@
 ANGAUG_TARGET_BEGIN("avx2,fma")
 namespace angaug::cpu::avx2 {
 constexpr int kLanes = 8, kBlockRows = 6, kPack = 1;  // 12 accumulators in 16 registers
-#include "passes.h"
+#include "all.h"
 }  // namespace angaug::cpu::avx2
 ANGAUG_TARGET_END
 #endif

@@ -9,7 +9,7 @@
 ANGAUG_TARGET_BEGIN(ANGAUG_WIDE_TARGET)
 namespace angaug::cpu::avx512 {
 constexpr int kLanes = 16, kBlockRows = 12, kPack = 1;  // 24 accumulators in 32 registers
-#include "passes.h"
+#include "all.h"
 }  // namespace angaug::cpu::avx512
 ANGAUG_TARGET_END
 #endif

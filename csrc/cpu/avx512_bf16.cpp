@@ -12,7 +12,7 @@
 ANGAUG_TARGET_BEGIN(ANGAUG_WIDE_TARGET)
 namespace angaug::cpu::avx512_bf16 {
 constexpr int kLanes = 16, kBlockRows = 12, kPack = 2;
-#include "passes.h"
+#include "all.h"
 }  // namespace angaug::cpu::avx512_bf16
 ANGAUG_TARGET_END
 #endif

@@ -27,8 +27,9 @@ static void draw(const float* factor, int64_t width, int64_t rank, bool transpos
     in_blocks(count, [&](int64_t first, auto& block) ANGAUG_INLINED {
       multiply<1, 1, kBlockRows>(block, normals[0] + first * rank, panel, rank);
       ANGAUG_EACH_ROW(m, block)
-      ANGAUG_EACH(u, 2) store(draws + (first + m) * width + d + u * kLanes, scale * block[m][u],
-                              first + m < count ? size - u * kLanes : 0);
+      ANGAUG_EACH(u, 2)
+        store(draws + (first + m) * width + d + u * kLanes, scale * block[m][u],
+              first + m < count ? size - u * kLanes : 0);
     });
   });
 }

@@ -2,15 +2,6 @@
 // read once a pass, and the products' gradient never leaves the cache.
 // Only the products are saved: (B + M) * C floats.
 
-#include "simd.h"
-// The rest depend on the files before them.
-#include "blocks.h"
-#include "draws.h"
-#include "products.h"
-#include "pairs.h"
-#include "logits.h"
-#include "rows.h"
-
 // The rows of X: the draws count only if some row uses them.
 static int64_t product_rows(const Batch& batch) {
   for (int64_t row = 0; row < batch.rows; ++row)
@@ -55,7 +46,7 @@ static void find_targets(const Batch& batch, int64_t count, const Pairs& table, 
   });
 }
 
-static void forward(const Batch& batch, Sums* sums, float* logits, int parts) {
+static void forward_by_classes(const Batch& batch, Sums* sums, float* logits, int parts) {
   const int64_t width = batch.width, words = ceil_div(width, kPack);
   const int64_t depth = product_rows(batch), pairs = batch.rows * batch.slots();
   const Pairs table(batch);
@@ -89,12 +80,13 @@ static double finish(const Batch& batch, const Sums* sums, int64_t ranges, float
   const int64_t slots = batch.slots();
   in_groups(parts, batch.rows, 1, [&](int, int64_t row, int64_t) {
     const int64_t pairs = batch.pairs(row);
+    const double share = 1.0 / pairs;
     double loss = 0;
     for (int64_t pair = row * slots; pair < row * slots + pairs; ++pair) {
       Sums all = sums[pair];
       for (int64_t range = 1; range < ranges; ++range)
         all = merge(all, sums[range * batch.rows * slots + pair]);
-      loss += finish_pair(batch.margin, batch.targets[pair], all, 1.0 / pairs, batch.terms[pair]);
+      loss += finish_pair(batch.margin, batch.targets[pair], all, share, batch.terms[pair]);
     }
     std::fill(batch.terms + row * slots + pairs, batch.terms + (row + 1) * slots, Terms{});
     losses[row] = float(loss);
@@ -102,8 +94,8 @@ static double finish(const Batch& batch, const Sums* sums, int64_t ranges, float
   return std::accumulate(losses, losses + batch.rows, 0.0);
 }
 
-static void classes_backward(const Batch& batch, const Upstream& upstream, const Partial& partial,
-                             bool rows_wanted, float* d_weight, int parts) {
+static void tiles_backward(const Batch& batch, const Upstream& upstream, const Partial& partial,
+                           bool rows_wanted, float* d_weight, int parts) {
   const int64_t width = batch.width, columns = round_up(width, kPanel);
   const int64_t depth = product_rows(batch), words = ceil_div(depth, kPack);
   const Pairs table(batch);
@@ -138,8 +130,8 @@ static void classes_backward(const Batch& batch, const Upstream& upstream, const
            });
 }
 
-static void backward(const Batch& batch, const Upstream& upstream, float* d_embeddings,
-                     float* d_weight, int parts) {
+static void backward_by_classes(const Batch& batch, const Upstream& upstream, float* d_embeddings,
+                                float* d_weight, int parts) {
   const int64_t width = batch.width, columns = round_up(width, kPanel);
   const int64_t padded = d_units_rows(batch);
   const int64_t pairs = upstream.logits ? batch.rows * batch.slots() : 0;
@@ -153,7 +145,7 @@ static void backward(const Batch& batch, const Upstream& upstream, float* d_embe
     for (int64_t k = begin; k < end; ++k)
       row_to_panels(batch.draws + k * width, width, draws[0] + k * kPanel, panel_rows(batch.count));
   });
-  classes_backward(batch, upstream, partial, d_embeddings, d_weight, parts);
+  tiles_backward(batch, upstream, partial, d_embeddings, d_weight, parts);
   for (int range = 1; range < ranges; ++range)
     for (int64_t pair = 0; pair < pairs; ++pair)
       partial.radials[0][pair] += partial.radials[range][pair];
@@ -171,5 +163,3 @@ static void backward(const Batch& batch, const Upstream& upstream, float* d_embe
     }
   });
 }
-
-const Kernels kernels = {draw, forward, finish, backward};

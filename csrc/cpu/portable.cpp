@@ -2,5 +2,5 @@
 
 namespace angaug::cpu::portable {
 constexpr int kLanes = 4, kBlockRows = 6, kPack = 1;  // SSE2 or NEON
-#include "passes.h"
+#include "all.h"
 }  // namespace angaug::cpu::portable

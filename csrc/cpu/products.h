@@ -120,7 +120,7 @@ static void tile_d_units(const Batch& batch, const Tile& tile, const float* grad
         multiply<kPack, words, 1>(block, left, centres + column * words, words);
       ANGAUG_EACH_ROW(m, block)
       ANGAUG_EACH(u, 2)
-          store(out + m * kPanel + u * kLanes, load(out + m * kPanel + u * kLanes) + block[m][u]);
+        store(out + m * kPanel + u * kLanes, load(out + m * kPanel + u * kLanes) + block[m][u]);
     });
   }
 }

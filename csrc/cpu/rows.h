@@ -12,7 +12,8 @@ static double dot(const float* a, const float* b, int64_t size) {
 #pragma omp simd
     for (int lane = 0; lane < kChains; ++lane) sums[lane] += double(a[d + lane]) * b[d + lane];
   for (; d < size; ++d) total += double(a[d]) * b[d];
-  for (int lane = 0; lane < kLanes; ++lane) total += sums[lane] + sums[kLanes + lane];
+#pragma omp simd reduction(+ : total)
+  for (int lane = 0; lane < kChains; ++lane) total += sums[lane];
   return total;
 }
 
@@ -126,8 +127,8 @@ static void row_backward(const Batch& batch, int64_t row, Pull pull, const float
       d_embedding[d] = float((d_u[d] + of_c * c[d] - of_e * e[d]) * own.to_u);
   }
   if (d_centre) {
-    const double radial =
-        is_projected(own.to_w) ? dot(d_w, c, width) * own.to_w + pull.along * own.uw : 0.0;
+    const double drawn = batch.augmented(row) ? dot(d_w, c, width) * own.to_w : 0.0;
+    const double radial = is_projected(own.to_w) ? drawn + pull.along * own.uw : 0.0;
     const double of_e = pull.along * own.to_u, of_c = radial * own.to_w;
     for (int64_t d = 0; d < width; ++d)
       d_centre[d] += float((d_w[d] + of_e * e[d] - of_c * c[d]) * own.to_w);

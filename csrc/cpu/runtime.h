@@ -3,10 +3,12 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <iterator>
 #include <memory_resource>
+#include <new>
 #include <numeric>
 #include <utility>
 
@@ -45,11 +47,22 @@ class FlushDenormals {
 // threads OpenMP grants, so the same `parts` gives the same bits.
 template <class Work>
 void in_parallel(int parts, int64_t size, Work work) {
-#pragma omp parallel for num_threads(parts) schedule(static) if (parts > 1)
-  for (int part = 0; part < parts; ++part) {
+  std::atomic<bool> out_of_memory = false;  // an exception must not leave a thread
+  const auto run = [&](int part) {
     [[maybe_unused]] const FlushDenormals flush;
-    work(part, size * part / parts, size * (part + 1) / parts);
+    try {
+      work(part, size * part / parts, size * (part + 1) / parts);
+    } catch (const std::bad_alloc&) {
+      out_of_memory = true;
+    }
+  };
+  if (parts == 1) {
+    run(0);
+  } else {
+#pragma omp parallel for num_threads(parts) schedule(static)
+    for (int part = 0; part < parts; ++part) run(part);
   }
+  if (out_of_memory) throw std::bad_alloc();
 }
 
 // Calls work(part, first row, rows) for groups of rows. They are dealt out in turn, since a batch
@@ -72,8 +85,7 @@ inline std::pmr::memory_resource& scratch_memory() {
 #endif
 }
 
-// Uninitialised space in equal slices, each on cache lines of its own. Made outside parallel
-// regions, where running out of memory can still reach Python.
+// Uninitialised space in equal slices, each on cache lines of its own.
 template <class T>
 class Scratch {
   const int64_t size, bytes;
