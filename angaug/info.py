@@ -35,7 +35,8 @@ def print_info(device: torch.device) -> list[str]:
         where = torch.device("cpu") if name == "cpu" else device
         try:
             choose(name, where, torch.float32)
-            precisions = dict.fromkeys(["fp32", hardware.pick_precision(where)])
+            half = "bf16" if name == "cpu" else hardware.pick_precision(where)
+            precisions = dict.fromkeys(["fp32", half])
             errors = {each: _worst_error(name, where, each) for each in precisions}
         except BackendUnavailable as reason:
             print(f"  {name:8}unavailable: {str(reason).partition('cannot run: ')[2]}")

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from angaug.ops.checks import in_range
+
 
 class Rows(NamedTuple):
     """A batch. Under torchrun it is the same on every rank, so a method needs no code for that."""
@@ -55,8 +57,11 @@ class Head(nn.Module):
 
     def holds(self, labels: Tensor) -> Tensor:
         """Which of these classes have their row of `weight` here."""
-        labels = labels.long()
-        return (labels >= self.first_class) & (labels < self.first_class + len(self.weight))
+        return in_range(labels.long() - self.first_class, len(self.weight))
+
+    def model_state(self) -> dict[str, Tensor]:
+        """The state dict, less what ties it to this rank."""
+        return dict(self.state_dict())
 
     def describe(self) -> str:
         return ""

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from angaug.ops.checks import in_range
+
 
 def sample_classes(labels: Tensor, classes: int, rate: float, seed: int) -> tuple[Tensor, Tensor]:
     """The chosen classes in order, and the labels as positions among them, or -1 if not here."""
-    here = (labels >= 0) & (labels < classes)
+    here = in_range(labels, classes)
     own = labels[here].unique()
     generator = torch.Generator(labels.device).manual_seed(seed)
     priority = torch.rand(classes, generator=generator, device=labels.device).index_fill_(0, own, 2)

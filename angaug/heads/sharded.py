@@ -118,6 +118,9 @@ class ShardedMarginHead(AugmentedMarginHead):
             sharded_losses(*operands, labels, noise, augment=augment, **options), reduction
         )
 
+    def model_state(self) -> dict[str, Tensor]:
+        return {key: value for key, value in self.state_dict().items() if key != "shard"}
+
     def whole_state_dict(self) -> dict[str, Tensor] | None:
         """On rank 0, the state with every centre, and None on the others. All must call it.
 
@@ -126,8 +129,7 @@ class ShardedMarginHead(AugmentedMarginHead):
         weight = distributed.gather_on_first(
             self.weight, len(self.class_counts), self.weight.device
         )
-        state = {key: value for key, value in self.state_dict().items() if key != "shard"}
-        return None if weight is None else state | {"weight": weight}
+        return None if weight is None else self.model_state() | {"weight": weight}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         weight = state.get(f"{prefix}weight")

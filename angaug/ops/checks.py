@@ -100,6 +100,10 @@ def reduction(value: str) -> None:
         raise ValueError(f'reduction must be "mean", "sum" or "none", got {value!r}')
 
 
+def in_range(labels: Tensor, classes: int) -> Tensor:
+    return (labels >= 0) & (labels < classes)
+
+
 def label_error(label: int, classes: int) -> ValueError:
     return ValueError(
         f"labels must be from 0 to {classes - 1}, as weight has {classes} classes, got {label}"

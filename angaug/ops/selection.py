@@ -15,13 +15,17 @@ from angaug.ops.chunked import TorchBackend
 from angaug.ops.cpu import CpuBackend
 from angaug.ops.cuda import CudaBackend
 
+# Without --no-cache-dir, pip would install the wheel that it built before.
+_REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <angaug's folder, sdist or URL>"
+
 
 def _native_module() -> ModuleType:
     try:
         return importlib.import_module("angaug._native")
     except ImportError as error:
         raise BackendUnavailable(
-            f"the native module did not load ({error}); build it with `pip install -e .`"
+            f"the native module did not load ({error}); build it with `pip install -e .` in a "
+            f"checkout, or `{_REBUILD}`"
         ) from error
 
 
@@ -41,14 +45,14 @@ def _cuda(device: torch.device) -> Backend:
     if not hasattr(module, "cuda"):
         raise BackendUnavailable(
             f"the CUDA kernels were not built, because {module.cuda_note}. Install a CUDA toolkit "
-            "and run `CUDA_HOME=<its folder> pip install -e .`"
+            f"and run `CUDA_HOME=<its folder> {_REBUILD}`"
         )
     _require_cuda(device)
     major, minor = torch.cuda.get_device_capability(device)
     if obstacle := module.cuda.obstacle(device.index):
         raise BackendUnavailable(
             f"{obstacle} (the kernels were {module.cuda_note}). Run `CUDA_HOME=<a toolkit that "
-            f"supports this card and driver> TORCH_CUDA_ARCH_LIST={major}.{minor} pip install -e .`"
+            f"supports this card and driver> TORCH_CUDA_ARCH_LIST={major}.{minor} {_REBUILD}`"
         )
     return CudaBackend(module, has_bfloat16=major >= 8)
 

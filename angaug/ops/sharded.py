@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from angaug import distributed
 from angaug.ops.backend import Backend, Batch, Gradients, Saved, Upstream, merge_sums
+from angaug.ops.checks import in_range
 from angaug.ops.functional import kernel_inputs
 from angaug.ops.margin import Margin
 from angaug.ops.selection import choose
@@ -45,7 +46,7 @@ def _join(batch: Batch, saved: Saved, sums: Tensor) -> Tensor:
     """Returns all ranks' sums, and gives every rank each label's logit."""
     shift, scaled = merge_sums(sums).split([1, 2], dim=2)
     top = distributed.largest(shift.clone(memory_format=torch.contiguous_format))
-    owned = (batch.labels >= 0) & (batch.labels < len(batch.weight))
+    owned = in_range(batch.labels, len(batch.weight))
     logits = saved.targets[..., 2:3].to(sums).where(owned[:, None, None], 0)
     joined = distributed.total(torch.cat([scaled * (shift - top).exp2(), logits], dim=2))
     saved.targets[..., 2] = joined[..., 2]

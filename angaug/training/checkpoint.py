@@ -31,7 +31,7 @@ def _model(run: Run) -> State:
         "identities": list(run.faces.identities),
         "step": run.step,
         "backbone": run.backbone.state_dict(),
-        "head": {key: value for key, value in run.head.state_dict().items() if key != "shard"},
+        "head": run.head.model_state(),
     }
 
 

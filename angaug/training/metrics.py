@@ -1,6 +1,6 @@
 """What a run measures of itself. Every rank takes part, and gets the same figures."""
 
-import math
+import itertools
 
 import numpy as np
 import torch
@@ -59,7 +59,8 @@ def step_result(tallies: list[Tensor]) -> StepResult:
 @torch.no_grad()
 def measure(run: Run, recent: list[StepResult]) -> dict[str, float]:
     """Means over the steps since the last call, but for those whose loss was not finite."""
-    results = [each for each in recent if math.isfinite(each[0])]
+    finite = torch.stack(recent)[:, 0].isfinite().tolist() if recent else []
+    results = list(itertools.compress(recent, finite))
     skipped = {"skipped": run.skips.count} if run.skips.count else {}
     if not results:
         return dict(skipped)

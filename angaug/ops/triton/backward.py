@@ -11,6 +11,7 @@ from angaug.ops.triton.margin import (
     is_augmented,
     is_projected,
     own_class,
+    owns,
 )
 
 PAIR_CLASSES = tl.constexpr(32)
@@ -39,7 +40,7 @@ def logit_terms_kernel(
         first += 1024
     factor = (tl.load(targets + 4 * pair) * scale).to(tl.float32)
     tl.store(terms + 4 * pair, factor)
-    tl.store(terms + 4 * pair + 2, tl.load(d_logits + label, (label >= 0) & (label < classes), 0.0))
+    tl.store(terms + 4 * pair + 2, tl.load(d_logits + label, owns(label, classes), 0.0))
     tl.store(terms + 4 * pair + 3, factor * tl.sum(radial))
 
 
@@ -109,7 +110,7 @@ def row_backward_kernel(
     """A program owns a row, in float64: its norms, then its pulls, then the projections."""
     row = tl.program_id(0).to(tl.int64)
     label, augmented = tl.load(labels + row), is_augmented(augment, row, rows, count)
-    owned = (label >= 0) & (label < classes)
+    owned = owns(label, classes)
     x_at, w_at = embeddings + row * width, weight + tl.where(owned, label, 0) * width
     if OF_LOGITS:
         pairs, of_row = slots, 1.0

@@ -48,9 +48,14 @@ def is_augmented(augment: Value, row: Value, rows: Value, count: Value) -> Value
 
 
 @triton.jit
+def owns(label: Value, classes: Value) -> Value:
+    return (label >= 0) & (label < classes)
+
+
+@triton.jit
 def own_class(label: Value, classes: Value) -> Value:
     """The label in 32 bits, which compare in half the instructions; -1 if it is not here."""
-    return tl.where((label >= 0) & (label < classes), label, -1).to(tl.int32)
+    return tl.where(owns(label, classes), label, -1).to(tl.int32)
 
 
 @triton.jit

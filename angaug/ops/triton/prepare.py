@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from angaug.ops.triton.margin import PI, Value, inverse_norm, is_augmented, label_logit
+from angaug.ops.triton.margin import PI, Value, inverse_norm, is_augmented, label_logit, owns
 
 DRAW_TILE = tl.constexpr(16)  # draws and columns of Q that a program owns
 TARGET_DRAWS = tl.constexpr(8)
@@ -133,7 +133,7 @@ def prepare_kernel(
     if feature_task < 0:
         row, k = task % rows, task // rows * TARGET_DRAWS + tl.arange(0, TARGET_DRAWS)
         label, augmented = tl.load(labels + row), is_augmented(augment, row, rows, count)
-        owned = (label >= 0) & (label < classes)
+        owned = owns(label, classes)
         centre = weight + tl.where(owned, label, 0) * width
         r, cosine = _targets(
             embeddings + row * width, centre, draws, tl.minimum(k, slots - 1), width, augmented
