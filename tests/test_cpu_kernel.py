@@ -1,5 +1,7 @@
 """What only the CPU kernel has: bfloat16 products, a bounded exponential and recycled memory."""
 
+import os
+
 import builds
 import pytest
 import torch
@@ -13,7 +15,8 @@ from angaug.ops.cpu import CpuBackend
 @pytest.fixture
 def narrow(monkeypatch):
     """The installed bfloat16 kernel where this CPU runs it, and else the emulated one."""
-    module = _native if _native.bfloat16_kernels else builds.emulated_module()
+    native = _native.bfloat16_kernels and "ANGAUG_TEST_SANITIZER" not in os.environ
+    module = _native if native else builds.emulated_module()
     if not module.bfloat16_kernels:
         pytest.skip("this CPU has no AVX2")
     monkeypatch.setitem(selection.LOADERS, "cpu", lambda device: CpuBackend(module, "avx512"))
@@ -25,8 +28,8 @@ def narrow(monkeypatch):
 @pytest.mark.parametrize("function", [losses, margin_logits], ids=["loss", "logits"])
 @pytest.mark.parametrize(
     "sizes",
-    [(1, 0, 2, 3), (13, 8, 193, 129), (12, 60, 1025, 64), (25, 3, 70, 513)],
-    ids=["tiny", "odd_rows_and_width", "several_tiles", "wide"],
+    [(1, 0, 2, 3), (13, 8, 193, 129), (12, 60, 1025, 64), (25, 3, 70, 513), (201, 4, 33, 16)],
+    ids=["tiny", "odd_rows_and_width", "several_tiles", "wide", "slices"],
 )
 def test_bfloat16_products(narrow, function, sizes):
     case = random_case(*sizes, scale=8)

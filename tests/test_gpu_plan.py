@@ -144,8 +144,12 @@ def test_the_kernels_are_clean_under(sanitizer, which):
         "OPENBLAS_NUM_THREADS": "1",
     }
     command = [sys.executable, "-m", "pytest", "-qs", "tests/test_backends.py"]
+    wanted = f"(({kinds}) and {cases})"
+    if sanitizer != "thread":
+        command.append("tests/test_cpu_kernel.py")
+        wanted += " or bfloat16_products or (avx and only_the_last)"
     result = subprocess.run(
-        [*FIXED_ADDRESSES, *command, "-k", f"({kinds}) and {cases}"],
+        [*FIXED_ADDRESSES, *command, "-k", wanted],
         cwd=builds.ROOT,
         env=environment,
         capture_output=True,

@@ -1,3 +1,4 @@
+import gc
 import io
 import math
 
@@ -177,6 +178,9 @@ def _rank(rank, folder):
     start, embeddings = {k: v.clone() for k, v in head.state_dict().items()}, torch.randn(2, 8)
     model(embeddings, LABELS[:2] if rank else LABELS[3:], 0.5).backward()
     torch.save((start, embeddings, head.state_dict(), head.weight.grad), f"{folder}/{rank}.pt")
+    dist.barrier()
+    del model  # as the trainer does: DDP must not be the last to hold the group
+    gc.collect()
     dist.destroy_process_group()
 
 
