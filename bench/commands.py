@@ -20,6 +20,12 @@ from angaug.models import BACKBONES
 from angaug.training.folder import METRICS
 from bench.measure import proc_bytes
 
+_IMPORT = """
+import time, torch
+start = time.perf_counter()
+import angaug
+print(f"import angaug, after torch: {time.perf_counter() - start:.2f} s")
+"""
 _PER_IDENTITY = 10
 _DISTINCT = 1000  # images; the rest are links to these
 
@@ -72,8 +78,7 @@ def show(title: str, *arguments: object, images: int = 0, until: Path | None = N
 def time_commands(scratch: Path, sizes: list[int], large: int, detector: Path | None) -> None:
     angaug = "-m", "angaug"
     show("angaug --help", *angaug, "--help")
-    show("import torch", "-c", "import torch")
-    show("import torch, angaug", "-c", "import torch, angaug")
+    subprocess.run([sys.executable, "-c", _IMPORT], check=True)
     for count in (sizes[0], large):
         data = write_folder(scratch / f"train-{count}", count)
         for recipe in ("cpu", "resnet50"):

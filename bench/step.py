@@ -12,7 +12,7 @@ import torch
 from angaug.data.demo import DrawnImages
 from angaug.data.faces import Faces
 from angaug.data.images import Pixels, decode, to_input
-from angaug.data.loader import Loader
+from angaug.data.loader import Decoded, Loader
 from angaug.training import hardware
 from angaug.training.build import build_run
 from angaug.training.config import make_config
@@ -50,11 +50,15 @@ def _parts(run: Run) -> dict[str, Step]:
     gradients = {p: torch.zeros_like(p) for p in (*learnt, run.head.weight)}
     embeddings = torch.randn(len(labels), run.backbone.dim, device=run.device, requires_grad=True)
 
-    def data() -> torch.Tensor:
-        plain = to_input(loader[indices].pixels.to(run.device))
-        return run.augment(plain, torch.default_generator)
+    def decoding() -> Decoded:
+        return loader[indices]
 
-    images = data().contiguous(memory_format=torch.channels_last)
+    batch = decoding()
+
+    def augmenting() -> torch.Tensor:
+        return run.augment(to_input(batch.pixels.to(run.device)), torch.default_generator)
+
+    images = augmenting().contiguous(memory_format=torch.channels_last)
 
     def backbone() -> object:
         with autocast:
@@ -71,15 +75,16 @@ def _parts(run: Run) -> dict[str, Step]:
         optimizer.step()
         optimizer.zero_grad()
 
-    def whole() -> object:
-        return train_step(run, loader[indices])
+    def step() -> object:
+        """All but the decoding, which workers do beside a GPU."""
+        return train_step(run, batch)
 
-    return {each.__name__: each for each in (data, backbone, head, optimiser, whole)}
+    return {each.__name__: each for each in (decoding, augmenting, backbone, head, optimiser, step)}
 
 
 def step_times_ms(identities: int, flags: dict[str, Any], rounds: int) -> dict[str, float]:
     run, control = (_run(method, identities, flags) for method in ("angaug", "combined"))
-    steps = _parts(run) | {"whole with no draws": _parts(control)["whole"]}
+    steps = _parts(run) | {"step with no draws": _parts(control)["step"]}
     samples: dict[str, list[float]] = {name: [] for name in steps}
     for _, name in itertools.product(range(rounds), steps):
         samples[name] += times_ms(steps[name], run.device, 0.4)
@@ -98,7 +103,7 @@ def main(argv: list[str] | None = None) -> None:
     hardware.prepare_process()
     times = step_times_ms(identities, flags, rounds)
     print(", ".join(f"{name} {time:,.1f} ms" for name, time in times.items()))
-    print(f"The draws add {times['whole'] / times['whole with no draws'] - 1:+.1%}")
+    print(f"The draws add {times['step'] / times['step with no draws'] - 1:+.1%}")
 
 
 if __name__ == "__main__":

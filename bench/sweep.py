@@ -80,16 +80,13 @@ def plot(path: Path, machine: dict[str, Any], cases: list[report.Case]) -> None:
         axes = figure.subplots()
         leads = [case["lead"] or 1 for case in cases]
         colours = ["C1" if case["aim_met"] else "C3" for case in cases]
-        bars = axes.barh(range(len(cases)), [lead - 1 for lead in leads], left=1, color=colours)
-        labels = [
-            f"{case['lead']:.1f}× {case['best_rival']}" if case["lead"] else "no rival fits memory"
-            for case in cases
-        ]
-        times = [f"{case['results'][0]['median_ms']:,g} ms" for case in cases]
-        labels = [f"{time}, {label}" for time, label in zip(times, labels, strict=True)]
-        axes.bar_label(bars, labels, padding=3, fontsize=7)
+        axes.barh(range(len(cases)), [lead - 1 for lead in leads], left=1, color=colours)
+        for place, (case, lead) in enumerate(zip(cases, leads, strict=True)):
+            rival = f"{lead:.2f}× {case['best_rival']}" if case["lead"] else "no rival fits memory"
+            label = f" {case['results'][0]['median_ms']:,g} ms, {rival}"
+            axes.text(max(lead, 1), place, label, fontsize=7, verticalalignment="center")
         axes.set_yticks(range(len(cases)), [case["title"] for case in cases], fontsize=7)
-        axes.set(xscale="log", xlim=(min(0.9, *leads), 5 * max(leads)), ymargin=0.01)
+        axes.set(xscale="log", xlim=(0.9 * min(1, *leads), 5 * max(leads)), ymargin=0.01)
         axes.set_xticks([1, 2, 4, 8, 16], ["1×", "2×", "4×", "8×", "16×"])
         axes.minorticks_off()
         axes.axvline(1, color="black", linewidth=0.8)

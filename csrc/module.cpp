@@ -48,7 +48,7 @@ void bind_cpu(py::module_& module) {
 #else
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  // By their published rates, the instruction doubles AMD's products and can slow Intel's.
+  // The instruction should double the products' rate on AMD's cores, but not on Intel's newer ones.
   const bool bfloat16 = avx512 && __builtin_cpu_supports("avx512bw") &&
                         __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
 #endif

@@ -1,11 +1,12 @@
 """The bench's bookkeeping. Nothing here asserts a time."""
 
 import json
+import re
 
 import pytest
 import torch
 
-from bench import rivals, scale, sweep
+from bench import rivals, scale, step, sweep
 from bench.__main__ import main
 from bench.inputs import Problem, Size
 
@@ -76,3 +77,10 @@ def test_the_scale_bench_sends_what_its_formula_says(capfd):
     scale.main(["--classes", "300", "--sample-rate", "0.5", "--ranks", "2", "--steps", "3"])
     *_, sent, formula = capfd.readouterr().out.splitlines()[-1].split(" | ")
     assert float(formula) == 1.56 <= float(sent)  # other tests may use the interface too
+
+
+def test_the_step_bench_runs_each_part(capsys, monkeypatch):
+    monkeypatch.setattr(step, "times_ms", lambda work, *_: [work(), 1.0][1:])
+    step.main(["--recipe", "cpu", "--identities", "10", "--batch-size", "4", "--rounds", "1"])
+    parts = re.findall(r"(\w[\w ]*) 1.0 ms", capsys.readouterr().out)
+    assert parts[2:] == ["backbone", "head", "optimiser", "step", "step with no draws"]
