@@ -26,7 +26,7 @@ ANGAUG_HOT bool has_mask(const Batch& batch, const Tile& tile, int64_t row, int6
 
 // What the pair pass reads of each pair, laid out once for all tiles.
 struct Pairs {
-  Scratch<float> gains;    // x = gain (A + P)
+  Scratch<Gain> gains;     // x = gain (A + P)
   Scratch<float> factors;  // for backward: d loss / d (A + P) = factor * the bounded 2^x
   Scratch<bool> bounded;   // of each row: whether its x is
 
@@ -40,7 +40,8 @@ struct Pairs {
   void set_gains(const Batch& batch, int64_t row) const {
     bool fits = batch.margin.scale <= 64;
     for (int64_t pair = row * batch.slots(), end = pair + batch.pairs(row); pair < end; ++pair) {
-      gains[0][pair] = pair_gain(batch.margin, batch.targets[pair]);
+      const float gain = pair_gain(batch.margin, batch.targets[pair]);
+      gains[0][pair] = {gain, kSlope * gain};
       fits &= batch.targets[pair].r < (kPack == 1 ? 1e3 : 8);
     }
     bounded[0][row] = fits;
@@ -57,7 +58,8 @@ struct Pairs {
 
 // One row's pairs with the classes of one panel.
 struct Strip {
-  const float *a, *p, *gains;
+  const float *a, *p;
+  const Gain* gains;
   int64_t pairs;
   bool bounded;
 
@@ -76,12 +78,14 @@ struct Strip {
 template <bool Bounded>
 ANGAUG_APART void strip_sums(const Strip& strip, const float* shifts, Vec* __restrict lanes) {
   const Vec a[2] = {load(strip.a), load(strip.a + kLanes)};
-  const float *p = strip.p, *gains = strip.gains;
+  const float* p = strip.p;
+  const Gain* gains = strip.gains;
   for (int64_t k = 0, pairs = strip.pairs; k < pairs; ++k, p += kPanel, lanes += 2) {
     Vec total = lanes[0], moment = lanes[1];
     ANGAUG_EACH(u, 2) {
       const Vec sum = a[u] + load(p + u * kLanes);
-      const Vec term = Bounded ? bounded_exp2(sum, gains[k]) : any_exp2(gains[k] * sum - shifts[k]);
+      const Vec term =
+          Bounded ? bounded_exp2(sum, gains[k]) : any_exp2(gains[k].plain * sum - shifts[k]);
       total += term, moment += term * sum;
     }
     lanes[0] = total, lanes[1] = moment;
@@ -93,14 +97,16 @@ template <bool Bounded>
 ANGAUG_APART void strip_backward(const Strip& strip, const float* factors, float unit,
                                  const Terms* terms, float* d_p, float* d_a) {
   const Vec a[2] = {load(strip.a), load(strip.a + kLanes)};
-  const float *p = strip.p, *gains = strip.gains;
+  const float* p = strip.p;
+  const Gain* gains = strip.gains;
   Vec total[2] = {};
   for (int64_t k = 0, pairs = strip.pairs; k < pairs; ++k, p += kPanel, d_p += kPanel) {
-    const float gain = gains[k], factor = Bounded ? factors[k] : unit;
+    const Gain gain = gains[k];
+    const float factor = Bounded ? factors[k] : unit;
     Vec term[2];
     ANGAUG_EACH(u, 2) {
       const Vec sum = a[u] + load(p + u * kLanes);
-      term[u] = Bounded ? bounded_exp2(sum, gain) : any_exp2(gain * sum + terms[k].offset);
+      term[u] = Bounded ? bounded_exp2(sum, gain) : any_exp2(gain.plain * sum + terms[k].offset);
     }
     ANGAUG_EACH(u, 2) {
       total[u] += factor * term[u];
@@ -112,7 +118,7 @@ ANGAUG_APART void strip_backward(const Strip& strip, const float* factors, float
 
 // Writes each pair's largest logit in the tile, or its shift so far if that is larger.
 static void find_shifts(const Batch& batch, const Tile& tile, const float* products, int64_t row,
-                        const float* gains, const Sums* sums, Vec* most, float* shifts) {
+                        const Gain* gains, const Sums* sums, Vec* most, float* shifts) {
   std::fill_n(most, batch.pairs(row), splat(kMasked));
   for (int64_t column = 0; column < tile.classes; column += kPanel) {
     const float* a = products + tile.at(row, column);
@@ -123,7 +129,7 @@ static void find_shifts(const Batch& batch, const Tile& tile, const float* produ
   for (int64_t k = 0; k < batch.pairs(row); ++k) {
     shifts[k] = sums[k].shift;
     for (int lane = 0; lane < kLanes; ++lane)
-      shifts[k] = std::max(shifts[k], gains[k] * most[k][lane]);
+      shifts[k] = std::max(shifts[k], gains[k].plain * most[k][lane]);
   }
 }
 
@@ -134,7 +140,7 @@ static void tile_sums(const Batch& batch, const Tile& tile, const Pairs& table,
   Vec* const lanes = reinterpret_cast<Vec*>(space);  // of each pair's total, then of its moment
   float* const shifts = space + slots * kPanel;
   for (int64_t row = 0; row < batch.rows; ++row, sums += slots) {
-    const float* gains = table.gains[0] + row * slots;
+    const Gain* gains = table.gains[0] + row * slots;
     const int64_t pairs = batch.pairs(row);
     const bool bounded = table.bounded[0][row];
     if (bounded)
@@ -151,7 +157,7 @@ static void tile_sums(const Batch& batch, const Tile& tile, const Pairs& table,
     for (int64_t k = 0; k < pairs; ++k) {
       const Vec both = sum_lanes(lanes[2 * k], lanes[2 * k + 1]) * kExp2Unit;
       // bounded_exp2 can turn a NaN into a number, but the moment keeps it.
-      const float moment = gains[k] * both[kLanes / 2], total = both[0] + 0 * moment;
+      const float moment = gains[k].plain * both[kLanes / 2], total = both[0] + 0 * moment;
       sums[k] = bounded ? Sums{0.f, sums[k].total + total, sums[k].moment + moment}
                         : merge(sums[k], {shifts[k], total, moment});
     }

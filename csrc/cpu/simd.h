@@ -66,21 +66,30 @@ ANGAUG_HOT Vec sum_lanes(Vec a, Vec b) {
   return a;
 }
 
-// kExp2Unit * fraction(f) is 2^f on [-1/2, 1/2], with a relative error of 2.8e-6: less than
-// rounding a logit of 64 to float causes. The pair pass waits on latency, so the quartic is written
-// as squares, which is three steps deep.
-constexpr float kExp2Unit = 0.00957010256f;
+// kExp2Unit * fraction(kSlope * f + kCentre) is 2^f on [-1/2, 1/2]. Its relative error, 2.7e-6, is
+// less than rounding a logit of 64 to float causes. As squares, the quartic is three steps deep.
+constexpr float kExp2Unit = 0.663824454f, kSlope = 90855 * 0x1p-18f, kCentre = 259 * 0x1p-9f;
 
-ANGAUG_HOT Vec fraction(Vec f) {
-  const Vec h = f + 1.46074349f, square = h * h + 6.15066411f;
-  return square * square + (f * 24.0200039f + 35.8601367f);
+ANGAUG_HOT Vec fraction(Vec h) {
+  const Vec square = h * h + 0.738769936f;
+  return square * square + (h + 0.0112061443f);
 }
 
+struct Gain {
+  float plain, sloped;  // the second is kSlope times the first
+};
+
 // 2^(gain * x) / kExp2Unit, where gain * x is within +-115.
-ANGAUG_HOT Vec bounded_exp2(Vec x, float gain) {
-  constexpr float rounder = 0x1.8p23f;  // leaves round(gain * x) in the low bits
-  const Vec whole = gain * x + rounder;
-  return Vec(Bits(fraction(gain * x - (whole - rounder))) + (Bits(whole) << 23));
+ANGAUG_HOT Vec bounded_exp2(Vec x, Gain gain) {
+  // Adding this leaves n = round(gain * x) in the low bits. It is chosen so that `folded` is exact,
+  // which lets one fused multiply-add find kCentre - kSlope * n.
+  constexpr float rounder = 24699 * 512, folded = double(kSlope) * rounder + kCentre;
+  static_assert(folded == double(kSlope) * rounder + kCentre);
+  const Vec whole = gain.plain * x + rounder;
+  Vec rest = kCentre - kSlope * (whole - rounder);
+  if constexpr (kLanes > 4)  // the baseline may have no such instruction
+    ANGAUG_EACH(lane, kLanes) rest[lane] = __builtin_fmaf(whole[lane], -kSlope, folded);
+  return Vec(Bits(fraction(gain.sloped * x + rest)) + (Bits(whole) << 23));
 }
 
 // 2^x / kExp2Unit for any x up to 115, and exactly 0 from -127 down.
@@ -88,5 +97,5 @@ ANGAUG_HOT Vec any_exp2(Vec x) {
   constexpr float rounder = 0x1.8p23f + 127;  // and the exponent's bias
   x = at_least(x, splat(-127.f));
   const Vec whole = x + rounder;
-  return fraction(x - (whole - rounder)) * Vec(Bits(whole) << 23);
+  return fraction(kSlope * (x - (whole - rounder)) + kCentre) * Vec(Bits(whole) << 23);
 }
