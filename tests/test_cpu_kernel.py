@@ -1,6 +1,7 @@
 """What only the CPU kernel has: bfloat16 products, a bounded exponential and recycled memory."""
 
 import os
+from dataclasses import replace
 
 import builds
 import pytest
@@ -58,6 +59,28 @@ def test_an_upstream_gradient_of_any_size(factor):
         return factor * losses(*arguments, **options)
 
     assert_close(answer(scaled, case, "cpu"), answer(scaled, case.to(torch.float64), "reference"))
+
+
+def worst_row(actual, exact):
+    return float(((actual - exact).norm(dim=1) / exact.norm(dim=1)).max())
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_each_row_is_right_at_every_angle(count):
+    case = replace(random_case(300, count, 300, 64, spread=1e-8, scale=4), labels=torch.arange(300))
+    near = torch.logspace(-3, 0.2, 150)
+    case = at_angle(case, torch.cat([near, torch.pi - near]))
+    found, exact = answer(losses, case, "cpu"), answer(losses, case.to(torch.float64), "reference")
+    assert worst_row(found[1][1:], exact[1][1:]) < 1e-5
+
+
+def test_each_exponential_is_right_at_every_cosine():
+    case = replace(random_case(1, 0, 4000, 8), labels=torch.tensor([0]))
+    # The centres are placed around the embedding, as far as their gradients stay normal floats.
+    around = replace(case, embeddings=case.weight, weight=case.embeddings, labels=[0] * 4000)
+    case.weight = at_angle(around, torch.linspace(0.8, 2.0, 4000)).embeddings
+    found, exact = answer(losses, case, "cpu"), answer(losses, case.to(torch.float64), "reference")
+    assert worst_row(found[2], exact[2]) < 4e-5
 
 
 @pytest.mark.parametrize("bits", [0x7FC00000, 0x7FFFFFFF, 0x7FC00080])

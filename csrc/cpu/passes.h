@@ -20,17 +20,17 @@ static void in_tiles(const Batch& batch, int parts, int64_t size, int64_t depth,
 }
 
 // Writes row `row` of X.
-static void feature(const Batch& batch, int64_t row, float* out) {
+static void feature(const Batch& batch, const Row* measured, int64_t row, float* out) {
   const int64_t width = batch.width;
   if (row >= batch.rows)
     return void(std::copy_n(batch.draws + (row - batch.rows) * width, width, out));
-  const float* embedding = batch.embeddings + row * width;
-  const double inverse = inverse_norm(dot(embedding, embedding, width));
-  for (int64_t d = 0; d < width; ++d) out[d] = float(embedding[d] * inverse);
+  const float *embedding = measured[row].embedding, inverse = measured[row].to_u;
+  for (int64_t d = 0; d < width; ++d) out[d] = embedding[d] * inverse;
 }
 
-// Writes the targets and the pairs' gains.
-static void find_targets(const Batch& batch, int64_t count, const Pairs& table, int parts) {
+// Measures the rows, and writes the targets and the pairs' gains.
+static void find_targets(const Batch& batch, int64_t count, Row* measured, const Pairs& table,
+                         int parts) {
   const int64_t width = batch.width, height = round_up(width, kLanes);
   const Scratch<double> draw_squares(count);
   const Scratch<float> draws(round_up(count, kPanel) * height), left(2 * width * kBlockRows, parts);
@@ -41,7 +41,8 @@ static void find_targets(const Batch& batch, int64_t count, const Pairs& table, 
       draw_squares[0][k] = dot(batch.draws + k * width, batch.draws + k * width, width);
   });
   in_groups(parts, batch.rows, kRowGroup, [&](int part, int64_t first, int64_t rows) {
-    group_targets(batch, first, rows, draws[0], draw_squares[0], left[part]);
+    for (int64_t row = first; row < first + rows; ++row) measured[row] = Row(batch, row);
+    group_targets(batch, measured, first, rows, draws[0], draw_squares[0], left[part]);
     for (int64_t row = first; row < first + rows; ++row) table.set_gains(batch, row);
   });
 }
@@ -50,7 +51,8 @@ static void forward_by_classes(const Batch& batch, Sums* sums, float* logits, in
   const int64_t width = batch.width, words = ceil_div(width, kPack);
   const int64_t depth = product_rows(batch), pairs = batch.rows * batch.slots();
   const Pairs table(batch);
-  find_targets(batch, depth - batch.rows, table, parts);
+  const Scratch<Row> measured(batch.rows);
+  find_targets(batch, depth - batch.rows, measured[0], table, parts);
 
   const Scratch<float> features(round_up(depth, kBlockRows) * words);
   const Scratch<float> panel(kPack * round_up(width, kLanes) * kPanel, parts);
@@ -58,7 +60,7 @@ static void forward_by_classes(const Batch& batch, Sums* sums, float* logits, in
   in_groups(parts, depth, kBlockRows, [&](int part, int64_t first, int64_t rows) {
     float *plain = panel[part], *out = features[0] + first * words;
     float* block = kPack == 1 ? out : plain + kBlockRows * width;
-    for (int64_t m = 0; m < rows; ++m) feature(batch, first + m, plain + m * width);
+    for (int64_t m = 0; m < rows; ++m) feature(batch, measured[0], first + m, plain + m * width);
     std::fill(plain + rows * width, plain + kBlockRows * width, 0.f);
     interleave(plain, width, block);
     operand<kBlockRows>(block, width, out);
@@ -85,7 +87,8 @@ static double finish(const Batch& batch, const Sums* sums, int64_t ranges, float
     for (int64_t pair = row * slots; pair < row * slots + pairs; ++pair) {
       Sums all = sums[pair];
       for (int64_t range = 1; range < ranges; ++range)
-        all = merge(all, sums[range * batch.rows * slots + pair]);
+        if (const Sums& more = sums[range * batch.rows * slots + pair]; more.total != 0)
+          all = merge(all, more);  // an empty range would cost an exponential
       loss += finish_pair(batch.margin, batch.targets[pair], all, share, batch.terms[pair]);
     }
     std::fill(batch.terms + row * slots + pairs, batch.terms + (row + 1) * slots, Terms{});
@@ -105,7 +108,8 @@ static void tiles_backward(const Batch& batch, const Upstream& upstream, const P
   const Scratch<float> copy(kCopyRows * columns, parts);
   in_groups(parts, depth, kBlockRows, [&](int part, int64_t first, int64_t rows) {
     for (int64_t row = first; row < first + rows; ++row) {
-      feature(batch, row, copy[part]);
+      if (row < batch.rows) partial.rows[0][row] = Row(batch, row);
+      feature(batch, partial.rows[0], row, copy[part]);
       row_to_panels(copy[part], width, features[0] + row * kPanel, panel_rows(depth));
       if (row >= batch.rows || upstream.logits) continue;
       table.set_gains(batch, row);
@@ -136,8 +140,8 @@ static void backward_by_classes(const Batch& batch, const Upstream& upstream, fl
   const int64_t padded = d_units_rows(batch);
   const int64_t pairs = upstream.logits ? batch.rows * batch.slots() : 0;
   const int ranges = int(std::min<int64_t>(parts, ceil_div(batch.classes, kPanel)));
-  const Partial partial = {ranges, Scratch<float>(padded * columns, ranges),
-                           Scratch<float>(pairs, ranges)};
+  const Partial partial = {ranges, Scratch<Row>(batch.rows),
+                           Scratch<float>(padded * columns, ranges), Scratch<float>(pairs, ranges)};
   const Scratch<float> draws(panel_rows(batch.count) * columns);
   in_parallel(ranges, batch.count, [&](int range, int64_t begin, int64_t end) {
     std::fill_n(partial.d_units[range], padded * columns, 0.f);

@@ -1,17 +1,18 @@
 // The work on single rows: each pair's label class, and the gradient through both normalisations.
-// It is in double, which keeps small angles exact, but for the products with the draws. Those take
-// kRowGroup rows at a time, two operand rows each.
+// Double keeps small angles exact. The products with the draws are in float, and take kRowGroup
+// rows at a time, two operand rows each.
 
 constexpr int kRowGroup = kBlockRows / 2;
 
+template <class Real = double>
 static double dot(const float* a, const float* b, int64_t size) {
-  constexpr int kChains = 2 * kLanes;
-  double sums[kChains] = {}, total = 0;
+  constexpr int kChains = 16 * kLanes / sizeof(Real);
+  Real sums[kChains] = {}, total = 0;
   int64_t d = 0;
   for (; d + kChains <= size; d += kChains)
 #pragma omp simd
-    for (int lane = 0; lane < kChains; ++lane) sums[lane] += double(a[d + lane]) * b[d + lane];
-  for (; d < size; ++d) total += double(a[d]) * b[d];
+    for (int lane = 0; lane < kChains; ++lane) sums[lane] += Real(a[d + lane]) * b[d + lane];
+  for (; d < size; ++d) total += Real(a[d]) * b[d];
 #pragma omp simd reduction(+ : total)
   for (int lane = 0; lane < kChains; ++lane) total += sums[lane];
   return total;
@@ -40,8 +41,8 @@ struct Row {
 //
 // q.w is found as q.u + q.(w - u), or likewise with -u, whichever is nearer to w. At small angles
 // the rounding error of q.u then cancels in the cosine, and the other term's is small.
-static void group_targets(const Batch& batch, int64_t first, int64_t rows, const float* draws,
-                          const double* draw_squares, float* left) {
+static void group_targets(const Batch& batch, const Row* measured, int64_t first, int64_t rows,
+                          const float* draws, const double* draw_squares, float* left) {
   const int64_t width = batch.width;
   float* const plain = left + width * kBlockRows;
   Dots dots[kRowGroup];
@@ -49,7 +50,7 @@ static void group_targets(const Batch& batch, int64_t first, int64_t rows, const
   for (int64_t m = 0; m < rows; ++m) any |= batch.augmented(first + m);
   if (any) std::fill_n(plain, width * kBlockRows, 0.f);
   for (int64_t m = 0, row = first; m < rows; ++m, ++row) {
-    const Row own(batch, row);
+    const Row own = measured[row];
     dots[m] = {own.uu, own.uw, 0, 0, 0};
     if (!batch.augmented(row)) {
       std::fill_n(batch.targets + row * batch.slots(), batch.slots(),
@@ -113,31 +114,31 @@ static Pull row_pulls(const Batch& batch, const Upstream& upstream, int64_t row,
 
 // `d_u` is the gradient that the other classes and the draws give u, and `d_w` the draws' of w.
 // Writes the embedding's gradient and adds to the centre's, each unless null.
-static void row_backward(const Batch& batch, int64_t row, Pull pull, const float* d_u,
-                         const float* d_w, float* d_embedding, float* d_centre) {
+template <class Real>
+static void row_backward(const Batch& batch, int64_t row, const Row& own, Pull pull,
+                         const float* d_u, const float* d_w, float* d_embedding, float* d_centre) {
   const int64_t width = batch.width;
-  const Row own(batch, row);
   const float *e = own.embedding, *c = own.centre;
+  const Real to_u = own.to_u, to_w = own.to_w, along = pull.along;
   if (d_embedding) {
-    const double radial = is_projected(own.to_u) ? dot(d_u, e, width) * own.to_u +
-                                                       pull.along * own.uw - pull.inward * own.uu
-                                                 : 0.0;
-    const double of_c = pull.along * own.to_w, of_e = (pull.inward + radial) * own.to_u;
+    const double radial =
+        dot<Real>(d_u, e, width) * own.to_u + pull.along * own.uw - pull.inward * own.uu;
+    const Real inward = pull.inward + (is_projected(own.to_u) ? radial : 0.0);
     for (int64_t d = 0; d < width; ++d)
-      d_embedding[d] = float((d_u[d] + of_c * c[d] - of_e * e[d]) * own.to_u);
+      d_embedding[d] = float((d_u[d] + along * (to_w * c[d]) - inward * (to_u * e[d])) * to_u);
   }
   if (d_centre) {
-    const double drawn = batch.augmented(row) ? dot(d_w, c, width) * own.to_w : 0.0;
-    const double radial = is_projected(own.to_w) ? drawn + pull.along * own.uw : 0.0;
-    const double of_e = pull.along * own.to_u, of_c = radial * own.to_w;
+    const double drawn = batch.augmented(row) ? dot<Real>(d_w, c, width) * own.to_w : 0.0;
+    const Real inward = is_projected(own.to_w) ? drawn + pull.along * own.uw : 0.0;
     for (int64_t d = 0; d < width; ++d)
-      d_centre[d] += float((d_w[d] + of_e * e[d] - of_c * c[d]) * own.to_w);
+      d_centre[d] += float((d_w[d] + along * (to_u * e[d]) - inward * (to_w * c[d])) * to_w);
   }
 }
 
 // What the pass over the classes leaves for the rows.
 struct Partial {
   int ranges;
+  Scratch<Row> rows;
   Scratch<float> d_units;  // of each range of classes: G W, in panels
   Scratch<float> radials;  // of each range: one value a pair, for logits only
 };
@@ -175,8 +176,10 @@ static void group_backward(const Batch& batch, const Upstream& upstream, const i
         ANGAUG_EACH(u, 2)
           store(d_u + d + u * kLanes, load(d_u + d + u * kLanes) + load(from + u * kLanes));
       }
-    row_backward(batch, row, pulls[m], d_u, d_w,
-                 d_embeddings ? d_embeddings + row * width : nullptr,
-                 d_weight && batch.owns(row) ? d_weight + batch.labels[row] * width : nullptr);
+    // The terms cancel down to the sine of the angle, so float serves unless that is small.
+    const Row& own = partial.rows[0][row];
+    const auto finish = fabs(own.uw) < 0.9 ? row_backward<float> : row_backward<double>;
+    finish(batch, row, own, pulls[m], d_u, d_w, d_embeddings ? d_embeddings + row * width : nullptr,
+           d_weight && batch.owns(row) ? d_weight + batch.labels[row] * width : nullptr);
   }
 }

@@ -9,7 +9,7 @@ static int64_t slice_rows(const Batch& batch, int parts) {
   const int64_t most = std::max(kSliceRows, std::min(ceil_div(batch.rows, parts), 4 * batch.count));
   const int64_t slices = ceil_div(batch.rows, most), panels = ceil_div(batch.classes, kPanel);
   if (batch.classes > kFewClasses || slices < std::min<int64_t>(parts, panels)) return batch.rows;
-  return ceil_div(batch.rows, slices);
+  return ceil_div(batch.rows, slices > parts ? round_up(slices, parts) : slices);
 }
 
 class Slice {
