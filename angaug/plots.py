@@ -1,7 +1,7 @@
-"""Saving a matplotlib figure."""
+"""Saving a matplotlib figure, and telling one from a photo."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,6 +9,8 @@ from angaug.files import replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+ENDINGS = ("curves.png", "-roc.png", "-cmc.png", "-long-tail.png")  # of the names that we choose
 
 
 @contextmanager
@@ -20,3 +22,9 @@ def figure_at(path: Path, inches: tuple[float, float]) -> Iterator["Figure"]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         figure.savefig(file, format="png", dpi=110)
+
+
+def is_plot(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return b"Software\0Matplotlib" in file.read(80)
+    return False

@@ -1,4 +1,5 @@
 import io
+import shutil
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ import torch
 from PIL import Image
 
 from angaug.data.augment import ImageAugmentation
-from angaug.data.folder import read_folder
+from angaug.data.folder import find_images, read_folder
 from angaug.data.images import decode, to_input
 from angaug.data.loader import Loader, in_order, shuffled
 from angaug.errors import InputError
@@ -60,6 +61,21 @@ def test_exif_rotation_is_applied():
 def test_red_is_channel_0_from_minus_1_to_1():
     pixels = decode(encoded(Image.new("RGB", (4, 4), (255, 0, 0))))
     assert to_input(torch.from_numpy(pixels)[None])[0, :, 0, 0].tolist() == [1, -1, -1]
+
+
+def test_our_own_plots_are_not_taken_for_faces(command, drawn, tmp_path):
+    shutil.copytree(drawn / "train", tmp_path, dirs_exist_ok=True)
+    write(tmp_path, "kid/kid-roc.png", "kid/.lock")
+    before = find_images(tmp_path)
+    flags = ["--data", ".", "--recipe", "cpu", "--steps", 2]
+    command("train", *flags)
+    command("inspect", ".")
+    command("eval", "runs/cpu-1", "--data", ".")
+    command("eval", "runs/cpu-1/checkpoint.pt", "--data", ".")
+    study = ["--out", "study", "--name", "mine", "--methods", "angaug", "--seeds", 0]
+    command("compare", *flags, *study, "--benchmark", "all", ".")
+    assert len([*tmp_path.glob("runs/**/*.png"), *tmp_path.glob("study/*.png")]) == 7
+    assert find_images(tmp_path) == before and "kid/kid-roc.png" in before
 
 
 def test_a_folder_as_people_keep_it(tmp_path):

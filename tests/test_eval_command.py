@@ -90,3 +90,9 @@ def test_unaligned_photos_are_refused_everywhere(command, trained, real_faces):
             *arguments, fails=True
         )
         command(*arguments, "--assume-aligned")
+
+
+def test_a_missing_folder_is_named_as_missing(command, trained, tmp_path):
+    (tmp_path / "pairs.txt").write_text("a.jpg b.jpg 1\n")
+    said = command("eval", trained, "--data", "lfw", "--pairs", "pairs.txt", fails=True)
+    assert "lfw does not exist" in said

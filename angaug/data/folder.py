@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from angaug import plots
 from angaug.data.faces import Faces, Images
 from angaug.data.images import SUFFIXES, Pixels, UnreadableImage, decode
 from angaug.errors import InputError
+from angaug.files import LOCK
 
 
 class ImageFiles(Images):
@@ -43,7 +45,7 @@ def check_folder(path: Path) -> None:
 
 
 def find_images(root: Path) -> list[str]:
-    """Every image at any depth, sorted and relative to `root`. Hidden files and others are not."""
+    """Every image at any depth, sorted and relative to `root`. Hidden files and plots are not."""
     check_folder(root)
     paths = list(_walk(str(root), "", ()))
     if not paths:
@@ -56,13 +58,19 @@ def _walk(folder: str, prefix: str, above: tuple[tuple[int, int], ...]) -> Itera
     here = (status.st_dev, status.st_ino)
     if here in above:  # a link back to a parent
         return
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
+    entries = {entry.name: entry for entry in os.scandir(folder)}
+    # Our own output may lie among the faces. Opening every file to see would be slow.
+    suspect = ".png" if LOCK in entries else plots.ENDINGS
+    for name in sorted(entries):
+        entry = entries[name]
+        if name.startswith(".") or name in ("__MACOSX", "@eaDir"):
             continue
         if entry.is_dir():
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", (*above, here))
-        elif entry.name.lower().endswith(SUFFIXES):
-            yield prefix + entry.name
+            yield from _walk(entry.path, f"{prefix}{name}/", (*above, here))
+        elif name.lower().endswith(SUFFIXES) and not (
+            name.endswith(suspect) and plots.is_plot(Path(entry))
+        ):
+            yield prefix + name
 
 
 def read_folder(root: Path) -> Faces:

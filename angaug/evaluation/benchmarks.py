@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 
 from angaug.data import text
+from angaug.data.folder import check_folder
 from angaug.data.lists import read_list
 from angaug.data.readers import read_faces
 from angaug.errors import InputError
@@ -25,8 +26,9 @@ def read_benchmark(
     if data.is_dir() and megaface.probe_lists(data):
         return megaface.MegaFace(data, listing)
     if listing is not None:
-        if not data.is_dir():
+        if data.is_file():
             raise InputError(f"{data} must be the folder of the images that {listing} names")
+        check_folder(data)
         return _from_list(listing, data)
     if data.is_dir():
         if any((data / folder).is_dir() for folder in ijb_a.FOLDERS):

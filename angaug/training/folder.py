@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from angaug.errors import InputError
+from angaug.files import LOCK
 from angaug.models.loading import CHECKPOINT
 
 BEST, METRICS, SUMMARY, CURVES = "best.pt", "metrics.jsonl", "summary.json", "curves.png"
@@ -31,7 +32,7 @@ def locked(out: Path) -> Iterator[None]:
     if out.exists() and not out.is_dir():
         raise InputError(f"--out {out} is a file, and must be a folder")
     out.mkdir(parents=True, exist_ok=True)
-    with (out / ".lock").open("w") as lock:
+    with (out / LOCK).open("w") as lock:
         try:
             # Unlike flock, this is not inherited by workers, which may outlive a killed run.
             fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
