@@ -80,7 +80,7 @@ def plan(gpu: bool, out: Path, scratch: Path) -> list[tuple[float, list[Stage]]]
         build.environment["TORCH_CUDA_ARCH_LIST"] = "{}.{}".format(
             *torch.cuda.get_device_capability()
         )
-    workers = "-n 8" if gpu and importlib.util.find_spec("xdist") else ""
+    workers = "-n auto --maxprocesses 8" if importlib.util.find_spec("xdist") else ""
     tests = _python(f"pytest -q {workers} -m 'not slow and not stands_in_for_a_gpu'")
     some = "gpu_cuda and (mixed_rows or past_the_blocks or many_rows or more_draws or inside)"
     sanitizers = [
@@ -121,7 +121,7 @@ def plan(gpu: bool, out: Path, scratch: Path) -> list[tuple[float, list[Stage]]]
     warm.command += ["--rounds", "1", "--seconds", "0", "--out", str(scratch / "warm")]
     return [
         (50, [build]),
-        (200, checks + ([*sanitizers, warm] if gpu else [])),
+        (200, [*checks, *sanitizers, warm]) if gpu else (900, checks),
         (135, [bench("rivals", rivals)]),
         (45, [bench("million", f"{million} --rivals {triton}")]),
         (40, [Stage("training step", step)]),
