@@ -98,7 +98,7 @@ def plot(path: Path, machine: dict[str, Any], cases: list[report.Case]) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.sweep", description=__doc__)
     add = parser.add_argument
-    add("--random", type=int, default=10, help="shapes drawn at random, after the fixed ones (10)")
+    add("--random", type=int, default=20, help="shapes drawn at random, after the fixed ones (20)")
     add("--seed", type=int, default=0, help="of those shapes (0)")
     add("--seconds", type=float, default=0.2, help="length of each of three turns (0.2)")
     add("--out", type=Path, default=Path("runs/sweep"), help="writes OUT.json and OUT.png")
