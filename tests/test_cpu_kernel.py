@@ -8,7 +8,7 @@ import pytest
 import torch
 from cases import answer, assert_close, at_angle, errors, losses, random_case
 
-from angaug import Gaussian, _native, margin_logits, margin_loss
+from angaug import Gaussian, Margin, _native, margin_logits, margin_loss
 from angaug.ops import philox, recycling, selection
 from angaug.ops.cpu import CpuBackend
 
@@ -40,6 +40,20 @@ def test_bfloat16_products(narrow, function, sizes):
     assert 1e-4 < max(found) < 0.02
     with torch.autocast("cpu", torch.float16):
         assert_close(answer(function, case, "cpu"), exact)
+
+
+@pytest.mark.parametrize("scale", [64, 128], ids=["bounded", "shifted"])
+def test_each_exponential_is_within_bfloat16_rounding(narrow, scale):
+    """Each row is on an axis, and its label and one rival are all that count."""
+    rivals = torch.linspace(0.5, 0.9, 100)
+    weight = torch.cat([torch.diag(rivals), torch.diag((1 - rivals**2).sqrt())], 1)
+    weight = torch.cat([weight, torch.eye(100, 200)]).bfloat16().float()  # no product is rounded
+    batch = torch.eye(100, 200), weight, torch.arange(100, 200)
+    margin = Margin(scale=scale, m2=0.0, m3=0.0)
+    exact = margin_loss(*batch, margin=margin, reduction="none", backend="reference")
+    with torch.autocast("cpu", torch.bfloat16):
+        found = margin_loss(*batch, margin=margin, reduction="none", backend="cpu")
+    assert (found / exact - 1).abs().max() < 2e-3
 
 
 def test_a_draw_that_nearly_cancels_its_row_stays_finite_in_bfloat16(narrow):
@@ -83,12 +97,16 @@ def test_each_exponential_is_right_at_every_cosine():
     assert worst_row(found[2], exact[2]) < 4e-5
 
 
-@pytest.mark.parametrize("bits", [0x7FC00000, 0x7FFFFFFF, 0x7FC00080])
-def test_any_nan_in_another_class_reaches_the_loss(bits):
+@pytest.mark.parametrize("half", [False, True], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("bits", [0x7FC00000, 0x7FFFFFFF, 0x7FC00080, 0x7F800001])
+def test_any_nan_in_another_class_reaches_the_loss(request, bits, half):
+    if half:
+        request.getfixturevalue("narrow")
     case = random_case(classes=300)
     case.labels[:] = 0
     case.weight.view(torch.int32)[100, 3] = bits
-    assert answer(losses, case, "cpu")[0].isnan().all()
+    with torch.autocast("cpu", torch.bfloat16, enabled=half):
+        assert answer(losses, case, "cpu")[0].isnan().all()
 
 
 @pytest.mark.parametrize("layout", ["rows", "columns", "strided"])
@@ -108,6 +126,16 @@ def test_each_normal_is_right_and_not_only_most():
     noise = Gaussian(torch.eye(256), 2000, seed=11)
     exact = philox.normals(noise.seed, 2000, 256, torch.float64)
     assert exact.abs().max() > 4.5 and (noise.sample() - exact).abs().max() < 3e-6
+
+
+@pytest.mark.parametrize("width", [528, 520], ids=["whole_lines", "unaligned"])
+@pytest.mark.parametrize("backend", ["avx512", "avx2"], indirect=True)
+def test_a_gradient_too_large_for_the_cache(backend, width):
+    case = random_case(3, 2, 16_501, width, scale=4)
+    exact = answer(losses, case.to(torch.float64), "torch")
+    assert worst_row(answer(losses, case, backend.name)[2], exact[2]) < 1e-4
+    with torch.autocast("cpu", torch.bfloat16):
+        assert worst_row(answer(losses, case, backend.name)[2], exact[2]) < 0.01
 
 
 def test_a_gradient_is_recycled_only_when_nothing_holds_it():

@@ -15,6 +15,7 @@ from torch import Tensor
 
 _LARGE = 2**20  # bytes
 _HUGE_PAGE = 2**21
+_KEPT = 2**25  # as in glibc. Offering a smaller block back costs a few percent of a call
 _spare: dict[int, list[mmap.mmap]] = {}  # by size
 
 
@@ -48,7 +49,8 @@ def _new_block(size: int) -> mmap.mmap:
 
 
 def _keep(block: mmap.mmap) -> None:
-    _advise(block, "MADV_FREE")  # the system may take the pages if it runs short
+    if len(block) > _KEPT:
+        _advise(block, "MADV_FREE")  # the system may take the pages if it runs short
     _spare.setdefault(len(block), []).append(block)
 
 

@@ -3,6 +3,7 @@
 
 // clang-format off
 #include "simd.h"
+#include "words.h"
 #include "blocks.h"
 #include "draws.h"
 #include "products.h"

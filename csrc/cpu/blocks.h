@@ -9,27 +9,32 @@ constexpr int64_t panel_rows(int64_t rows) { return rows | 1; }
 template <int Rows>
 using Block = Vec[Rows][2];
 
-// With Pack = 2, each word of `left` and `right` holds two bfloat16, and both products are added.
-template <int Pack>
-ANGAUG_HOT Vec multiply_add(Vec sum, const float* left, Vec right) {
-  if constexpr (Pack == 1) return sum + *left * right;
-  const Bits a = Bits{} + *reinterpret_cast<const Word*>(left), b = Bits(right);
-#ifdef ANGAUG_BFLOAT16_DOT
-  return ANGAUG_BFLOAT16_DOT(sum, a, b);
-#else
-  return sum + Vec(a << 16) * Vec(b << 16) + Vec(a >> 16 << 16) * Vec(b >> 16 << 16);
-#endif
+ANGAUG_HOT void prefetch(const float* from, int64_t size) {
+  for (int64_t at = 0; at < size; at += 16) __builtin_prefetch(from + at, 0, 2);
 }
 
+// Memory to prefetch during a product. All at once, the requests would stall the core.
+struct Ahead {
+  const float* from;
+  int64_t size;
+};
+
 // block[m] += sum over k of left[m * RowStep + k * DepthStep] * panel[k]
-template <int Pack, int RowStep, int DepthStep, int Rows>
-ANGAUG_HOT void multiply(Block<Rows>& block, const float* left, const float* panel, int64_t depth) {
+template <int Pack, int RowStep, int DepthStep, int Rows, class... Aheads>
+ANGAUG_HOT void multiply(Block<Rows>& block, const float* left, const float* panel, int64_t depth,
+                         Aheads... ahead) {
+  // Each step fetches at most a cache line, and `size` becomes that stride.
+  (prefetch(ahead.from + 16 * depth, ahead.size - 16 * depth), ...);
+  ((ahead.size = std::min(16, int(ahead.size + depth - 1) / int(depth))), ...);
 #pragma GCC unroll 8
   for (int64_t k = 0; k < depth; ++k, left += DepthStep, panel += kPanel) {
+    ((prefetch(ahead.from, 1), ahead.from += ahead.size), ...);
     const Vec low = load(panel), high = load(panel + kLanes);
     ANGAUG_EACH(m, Rows) {
-      block[m][0] = multiply_add<Pack>(block[m][0], left + m * RowStep, low);
-      block[m][1] = multiply_add<Pack>(block[m][1], left + m * RowStep, high);
+      const Vec each = Pack == 1 ? splat(left[m * RowStep])
+                                 : Vec(Bits{} + reinterpret_cast<const Word*>(left)[m * RowStep]);
+      block[m][0] = multiply_add<Pack>(block[m][0], each, low);
+      block[m][1] = multiply_add<Pack>(block[m][1], each, high);
     }
   }
 }
@@ -55,41 +60,27 @@ ANGAUG_HOT void in_blocks(int64_t rows, Work work) {
 
 #define ANGAUG_EACH_ROW(index, block) ANGAUG_EACH(index, int(sizeof(block) / sizeof(block[0])))
 
-// A matrix of Size columns as the products take it: as it is, or written to `spare` in bfloat16
-// with two rows in one.
-template <int Size>
-ANGAUG_HOT const float* operand(const float* matrix, int64_t rows, float* spare) {
-  if constexpr (kPack == 1) return matrix;
-  const Word* __restrict from = reinterpret_cast<const Word*>(matrix);
-  Word* __restrict to = reinterpret_cast<Word*>(spare);
-  const auto rounded = [](uint32_t bits) { return (bits + 0x8000) >> 16; };
-  for (int64_t pair = 0; pair < rows / 2; ++pair, from += 2 * Size, to += Size)
-    for (int at = 0; at < Size; ++at) to[at] = rounded(from[at]) | rounded(from[Size + at]) << 16;
-  for (int at = 0; at < rows % 2 * Size; ++at) to[at] = rounded(from[at]);
-  return spare;
-}
-
-ANGAUG_HOT void prefetch(const float* from, int64_t size) {
-  for (int64_t at = 0; at < size; at += 16) __builtin_prefetch(from + at, 0, 2);
-}
-
 // Writes up to kPanel rows of a matrix as the columns of a panel, and their sums of squares.
+template <int Pack = 1>
 static void transpose_to_panel(const float* matrix, int64_t rows, int64_t width, float* panel,
                                float* sums_of_squares) {
   for (int first = 0; first < kPanel; first += kLanes) {
     Vec squares[4] = {};
-    for (int64_t d = 0; d < width; d += kLanes) {
+    for (int64_t d = 0; d < width; d += Pack * kLanes) {
       Vec square[kLanes];
-      if (first + kLanes <= rows && d + kLanes <= width) {
-        ANGAUG_EACH(j, kLanes) square[j] = load(matrix + (first + j) * width + d);
+      if (first + kLanes <= rows && d + Pack * kLanes <= width) {
+        ANGAUG_EACH(j, kLanes)
+          square[j] = load_words<Pack>(matrix + (first + j) * width + d, Pack * kLanes);
       } else {
         ANGAUG_EACH(j, kLanes)
-          square[j] = first + j < rows ? load(matrix + (first + j) * width + d, width - d) : Vec{};
+          square[j] = first + j < rows
+                          ? load_words<Pack>(matrix + (first + j) * width + d, width - d)
+                          : Vec{};
       }
       transpose(square);
       ANGAUG_EACH(j, kLanes) {
-        store(panel + (d + j) * kPanel + first, square[j]);
-        squares[j % 4] += square[j] * square[j];
+        store(panel + (d / Pack + j) * kPanel + first, square[j]);
+        squares[j % 4] = multiply_add<Pack>(squares[j % 4], square[j], square[j]);
       }
     }
     store(sums_of_squares + first, (squares[0] + squares[1]) + (squares[2] + squares[3]));

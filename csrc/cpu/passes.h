@@ -55,7 +55,7 @@ static void forward_by_classes(const Batch& batch, Sums* sums, float* logits, in
   find_targets(batch, depth - batch.rows, measured[0], table, parts);
 
   const Scratch<float> features(round_up(depth, kBlockRows) * words);
-  const Scratch<float> panel(kPack * round_up(width, kLanes) * kPanel, parts);
+  const Scratch<float> panel(round_up(width, kLanes) * kPanel, parts);
   const Scratch<float> lanes(batch.slots() * (kPanel + 1), parts);
   in_groups(parts, depth, kBlockRows, [&](int part, int64_t first, int64_t rows) {
     float *plain = panel[part], *out = features[0] + first * words;

@@ -5,7 +5,7 @@
 //
 // The weight's norms and their gradient ride on passes that read W anyway.
 
-// Classes in a tile, chosen on Zen 3.
+// Classes in a tile, chosen on Zen 3 and Zen 5.
 constexpr int kForwardTile = 384, kBackwardTile = 64;
 
 // Its products and their gradient are stored as panels of `depth` rows: A above P.
@@ -27,14 +27,14 @@ static void tile_products(const Batch& batch, const Tile& tile, const float* fea
   for (int64_t column = 0; column < tile.classes; column += kPanel) {
     const int64_t first = tile.first + column;
     float *inverse = batch.inverse_norms + first, *out = products + tile.at(0, column);
-    transpose_to_panel(batch.weight + first * width, batch.classes - first, width, panel, inverse);
+    transpose_to_panel<kPack>(batch.weight + first * width, batch.classes - first, width, panel,
+                              inverse);
     for (int j = 0; j < kPanel; ++j) inverse[j] = inverse_norm(inverse[j]);
-    const float* centres = operand<kPanel>(panel, width, panel + round_up(width, kLanes) * kPanel);
     int64_t next = (first + kPanel) * width;
     in_blocks(depth, [&](int64_t row, auto& block) ANGAUG_INLINED {
-      if (next + ahead <= batch.classes * width) prefetch(batch.weight + next, ahead);
+      const Ahead more = {batch.weight + next, next + ahead <= batch.classes * width ? ahead : 0};
+      multiply<kPack, 1, kBlockRows>(block, features + row * words, panel, words, more);
       next += ahead;
-      multiply<kPack, 1, kBlockRows>(block, features + row * words, centres, words);
       ANGAUG_EACH_ROW(m, block) {
         if (row + m >= depth) continue;
         store(out + (row + m) * kPanel, block[m][0] * load(inverse));
@@ -63,7 +63,8 @@ static void scale_gradient(const Batch& batch, const Tile& tile, const float* pr
   }
 }
 
-constexpr int kCopyRows = panel_rows(kBackwardTile);
+constexpr int64_t kCachedFloats = 8 << 20;
+constexpr int kCopyRows = panel_rows(kBackwardTile / kPack);
 
 // Writes the tile's rows of `d_weight`, unless that is null. In passing, copies its rows of W into
 // panels of kCopyRows rows. `features` and `gradient` are X and G, as operands of their panels.
@@ -73,31 +74,46 @@ static void tile_d_weight(const Batch& batch, const Tile& tile, const float* fea
   const int64_t width = batch.width, words = ceil_div(tile.depth, kPack), classes = tile.classes;
   const float* weight = batch.weight + tile.first * width;
   float* out = d_weight ? d_weight + tile.first * width : nullptr;
+  // A gradient that no cache would keep is written without being read in first, in whole lines.
+  const bool streamed =
+      out && batch.classes * width > kCachedFloats && width % 16 == 0 && uintptr_t(out) % 64 == 0;
   for (int64_t column = 0; column < classes; column += kPanel)
     for (int64_t d = 0; d < width; d += kPanel)
       in_blocks(kPanel, [&](int64_t first, auto& block) ANGAUG_INLINED {
         const int64_t j = column + first, rows = std::size(block);
         // As much of the next panel's rows, in the order of memory.
-        const int64_t ahead = (column + kPanel) * width + (d + first) * kPanel;
-        prefetch(weight + ahead, rows * kPanel);
-        if (out) {
-          prefetch(out + ahead, rows * kPanel);
-          multiply<kPack, 1, kPanel>(block, gradient + column * words + first,
-                                     features + d * panel_rows(words), words);
-        }
-        const auto finish = [&](auto room) ANGAUG_INLINED {
+        const int64_t next = (column + kPanel) * width + (d + first) * kPanel, size = rows * kPanel;
+        if (out)
+          multiply<kPack, 1, kPanel>(
+              block, gradient + column * words + first, features + d * panel_rows(words), words,
+              Ahead{weight + next, size}, Ahead{(streamed ? weight : out) + next, size});
+        else
+          prefetch(weight + next, size);
+        const auto finish = [&](auto room, bool past_cache) ANGAUG_INLINED {
+          Vec above[2];
           ANGAUG_EACH_ROW(m, block) ANGAUG_EACH(u, 2) {
             const int64_t at = (j + m) * width + d + u * kLanes;
             const Vec centre = load(weight + at, room(m, u));
-            store(copy + d * kCopyRows + (j + m) * kPanel + u * kLanes, centre);
-            if (out) store(out + at, block[m][u] - radial[j + m] * centre, room(m, u));
+            if (m % kPack == kPack - 1)
+              store(copy + d * kCopyRows + (j / kPack + m / kPack) * kPanel + u * kLanes,
+                    kPack == 1 ? centre : zip(above[u], centre));
+            above[u] = centre;
+            const Vec result = block[m][u] - radial[j + m] * centre;
+            if (past_cache)
+              stream(out + at, result);
+            else if (out)
+              store(out + at, result, room(m, u));
           }
         };
-        if (j + rows <= classes && d + kPanel <= width)
-          finish([](int, int) { return kLanes; });
+        const auto whole = [](int, int) { return kLanes; };
+        if (j + rows > classes || d + kPanel > width)
+          finish([&](int m, int u) { return j + m < classes ? width - d - u * kLanes : 0; }, false);
+        else if (streamed)
+          finish(whole, true);
         else
-          finish([&](int m, int u) { return j + m < classes ? width - d - u * kLanes : 0; });
+          finish(whole, false);
       });
+  if (streamed) end_streaming();
 }
 
 static int64_t d_units_rows(const Batch& batch) {
@@ -109,9 +125,8 @@ static void tile_d_units(const Batch& batch, const Tile& tile, const float* grad
                          const float* copy, float* d_units) {
   constexpr int words = kPanel / kPack;
   const int64_t columns = tile.columns(), step = tile.depth * words;
-  alignas(64) float spare[kBackwardTile * words];
   for (int64_t d = 0; d < batch.width; d += kPanel) {
-    const float* centres = operand<kPanel>(copy + d * kCopyRows, columns, spare);
+    const float* centres = copy + d * kCopyRows;
     in_blocks(batch.rows, [&](int64_t row, auto& block) ANGAUG_INLINED {
       float* out = d_units + d * d_units_rows(batch) + row * kPanel;
       prefetch(out, std::size(block) * kPanel);

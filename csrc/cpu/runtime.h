@@ -13,7 +13,7 @@
 #include <utility>
 
 #ifdef __x86_64__
-#include <xmmintrin.h>
+#include <immintrin.h>
 #endif
 
 #include "../philox.h"

@@ -32,6 +32,15 @@ ANGAUG_HOT void store(float* to, Vec value, int64_t left) {
   if (left > 0) std::memcpy(to, part, left * sizeof(float));
 }
 
+// A store to an aligned vector that bypasses the caches. Other threads see it after end_streaming.
+#ifdef ANGAUG_STREAM
+ANGAUG_HOT void stream(float* to, Vec value) { ANGAUG_STREAM(to, value); }
+ANGAUG_HOT void end_streaming() { _mm_sfence(); }
+#else
+ANGAUG_HOT void stream(float* to, Vec value) { store(to, value); }
+ANGAUG_HOT void end_streaming() {}
+#endif
+
 // A NaN in `value` is kept.
 ANGAUG_HOT Vec at_least(Vec value, Vec least) { return least > value ? least : value; }
 
@@ -68,9 +77,12 @@ ANGAUG_HOT Vec sum_lanes(Vec a, Vec b) {
 
 // kExp2Unit * fraction(kSlope * f + kCentre) is 2^f on [-1/2, 1/2]. Its relative error, 2.7e-6, is
 // less than rounding a logit of 64 to float causes. As squares, the quartic is three steps deep.
-constexpr float kExp2Unit = 0.663824454f, kSlope = 90855 * 0x1p-18f, kCentre = 259 * 0x1p-9f;
+// Beside bfloat16 products a quadratic serves: its 1.9e-3 is half of what rounding to that causes.
+constexpr float kExp2Unit = kPack == 1 ? 0.663824454f : 2.00871903f;
+constexpr float kSlope = 90855 * 0x1p-18f, kCentre = 259 * 0x1p-9f;
 
 ANGAUG_HOT Vec fraction(Vec h) {
+  if constexpr (kPack == 2) return h * h + 0.242092622f;
   const Vec square = h * h + 0.738769936f;
   return square * square + (h + 0.0112061443f);
 }
