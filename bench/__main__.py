@@ -7,7 +7,7 @@ from pathlib import Path
 from angaug.errors import InputError
 from angaug.ops.selection import LOADERS
 from angaug.training.hardware import DTYPES, pick_device
-from bench import report
+from bench import report, tuning
 from bench.compare import compare
 from bench.contenders import RIVALS, rivals_of
 from bench.inputs import PAPER, Inputs, Problem, Size
@@ -35,7 +35,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--rounds", type=int, default=5, help="turns that each contender gets (5)")
     add("--seconds", type=float, default=0.5, help="length of a turn (0.5)")
     add("--out", type=Path, default=Path("runs/bench"), help="writes OUT.json and OUT.png")
-    options = parser.parse_args(argv)
+    options = tuning.parse(parser, argv)
     try:
         device = pick_device(options.device)
     except InputError as error:
@@ -52,7 +52,8 @@ def main(argv: list[str] | None = None) -> None:
     for size, precision in itertools.product(options.size, options.precision):
         problem = Problem(size, logits=options.logits)
         inputs = Inputs(problem, device, DTYPES[precision])
-        names = ["fused", *(rivals_of(problem) if options.rivals is None else options.rivals)]
+        usual = rivals_of(problem, half=precision != "fp32")
+        names = ["fused", *(usual if options.rivals is None else options.rivals)]
         for graph in (False, True) if options.graph else (False,):
             turns = {"rounds": options.rounds, "seconds": options.seconds}
             results = compare(names, inputs, graph=graph, **turns)

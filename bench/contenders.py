@@ -1,5 +1,6 @@
 """One forward and backward pass of each contender, on the same inputs."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from bench import rivals
 from bench.inputs import Answer, Inputs, Problem
 
 DIRECT = ("eager", "compiled")
-RIVALS = (*DIRECT, "compiled-factorised", "plain", "metric-learning", "products")
+RIVALS = (*DIRECT, "compiled-factorised", "plain", "metric-learning", "products", "float32")
 
 
 @dataclass(frozen=True)
@@ -23,18 +24,23 @@ class Contender:
     error: Callable[[], float | None]  # with fixed draws: its worst relative error
 
 
-def rivals_of(problem: Problem) -> list[str]:
+def rivals_of(problem: Problem, half: bool = False) -> list[str]:
     """Those that can do this job, and the yardsticks."""
+    own = ["float32"] if half else []
     if problem.logits:
-        return [*DIRECT]
+        return [*DIRECT, *own]
     other = "plain" if problem.size.draws else "metric-learning"
-    return [*DIRECT, "compiled-factorised", other, "products"]
+    return [*DIRECT, "compiled-factorised", other, "products", *own]
 
 
 def build(name: str, inputs: Inputs) -> Contender:
     """`name` is a rival, "fused", or "fused-" and a back end."""
     if name.startswith("fused"):
         return _fused(inputs, name.partition("-")[2] or "auto")
+    if name == "float32":  # the fused op outside autocast
+        inputs = copy.copy(inputs)
+        inputs.precision = torch.float32
+        return _fused(inputs, "auto")
     if name == "products":
         return _products(inputs)
     if name == "metric-learning":

@@ -1,12 +1,10 @@
 """The most float32 operations a second that these cores can do."""
 
 import ctypes
-import os
-import subprocess
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+
+from bench.library import compiled
 
 _STEPS = 20_000_000  # about 40 ms
 # Twelve independent chains of multiply-adds, in the widest registers, with no memory traffic.
@@ -34,12 +32,8 @@ extern "C" long spin(long steps) {
 
 def peak_gflops(threads: int) -> float:
     """The best of ten tries."""
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "peak.so")
-        flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", "-xc++", "-"]
-        command = [os.environ.get("CXX", "c++"), *flags, "-o", str(library)]
-        subprocess.run(command, input=_SOURCE, text=True, check=True)
-        spin = ctypes.CDLL(str(library)).spin
+    with compiled(_SOURCE) as library:
+        spin = ctypes.CDLL(library).spin
     spin.argtypes, spin.restype = [ctypes.c_long], ctypes.c_long
     rates = []
     with ThreadPoolExecutor(threads) as pool:

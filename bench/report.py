@@ -14,9 +14,9 @@ from angaug.plots import figure_at
 from angaug.training.hardware import device_name
 from bench.compare import Result
 from bench.inputs import Problem
+from bench.tuning import ALLOCATOR
 
 Case = dict[str, Any]
-_ALLOCATOR = ("THP_MEM_ALLOC_ENABLE", "GLIBC_TUNABLES")
 
 
 def describe_machine(device: torch.device, program: str) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def describe_machine(device: torch.device, program: str) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "backend": choose("auto", device, torch.float32).description,
         "torch": torch.__version__,
-        "allocator": {name: os.environ[name] for name in _ALLOCATOR if name in os.environ},
+        "allocator": {name: os.environ[name] for name in ALLOCATOR if name in os.environ},
         "date": datetime.date.today().isoformat(),
         "command": " ".join([program, *sys.argv[1:]]),
     }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from angaug.plots import figure_at
-from bench import report
+from bench import report, tuning
 from bench.compare import compare
 from bench.contenders import DIRECT, rivals_of
 from bench.inputs import PAPER, Inputs, Problem, Size
@@ -102,7 +102,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--seed", type=int, default=0, help="of those shapes (0)")
     add("--seconds", type=float, default=0.2, help="length of each of three turns (0.2)")
     add("--out", type=Path, default=Path("runs/sweep"), help="writes OUT.json and OUT.png")
-    options = parser.parse_args(argv)
+    options = tuning.parse(parser, argv)
     device, cases = torch.device("cpu"), []
     machine = report.describe_machine(device, parser.prog)
     for problem, threads in points(options.seed, options.random):

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from bench import rivals, scale, step, sweep
+from bench import rivals, scale, step, sweep, tuning
 from bench.__main__ import main
 from bench.inputs import Problem, Size
 
@@ -33,6 +33,20 @@ def test_every_rival_gives_the_right_answer(tmp_path, flags, some):
     rows = run(tmp_path, *flags)
     assert some in rows and all(row["median_ms"] > 0 for row in rows.values())
     assert all(0 < row["error"] < 1e-5 for name, row in rows.items() if name != "products")
+
+
+def test_half_precision_is_timed_beside_float32(tmp_path):
+    rows = run(tmp_path, "--precision", "bf16")
+    assert rows["float32"]["error"] < 1e-5 < rows["eager"]["error"]
+
+
+def test_a_tuned_run_starts_again_with_the_settings(tmp_path):
+    flags = ["--size", "6,4,50,32", "--rounds", "1", "--seconds", "0", "--rivals", "eager"]
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main([*flags, "--tuned", "--device", "cpu", "--out", str(tmp_path / "bench")])
+    written = json.loads((tmp_path / "bench.json").read_text())
+    assert written["machine"]["allocator"] == tuning.ALLOCATOR
+    assert all(row["error"] < 1e-5 for row in written["cases"][0]["results"])
 
 
 def test_the_sweep_holds_its_rivals_to_the_right_answer(tmp_path, monkeypatch):
