@@ -56,6 +56,16 @@ def test_each_exponential_is_within_bfloat16_rounding(narrow, scale):
     assert (found / exact - 1).abs().max() < 2e-3
 
 
+def test_every_number_of_classes_in_the_last_panel_in_bfloat16(narrow):
+    for classes in range(2, 70):
+        case = random_case(classes=classes, scale=4)
+        exact = answer(losses, case.to(torch.float64), "reference")
+        with torch.autocast("cpu", torch.bfloat16):
+            found = answer(losses, case, "cpu")
+        assert worst_row(found[1][1:], exact[1][1:]) < 0.01
+        assert worst_row(found[2], exact[2]) < 0.05
+
+
 def test_a_draw_that_nearly_cancels_its_row_stays_finite_in_bfloat16(narrow):
     case = random_case(classes=200, share=1)
     case.noise[:] = -torch.nn.functional.normalize(case.embeddings)[:3]
@@ -110,15 +120,16 @@ def test_any_nan_in_another_class_reaches_the_loss(request, bits, half):
 
 
 @pytest.mark.parametrize("layout", ["rows", "columns", "strided"])
-def test_draws_from_a_factor_in_any_layout(layout):
+@pytest.mark.parametrize("count", [1, 3, 29])
+def test_draws_from_a_factor_in_any_layout(layout, count):
     factor = torch.randn(70, 37)
     given = {
         "rows": factor,
         "columns": factor.T.contiguous().T,
         "strided": factor.repeat_interleave(2, 1)[:, ::2],
     }[layout]
-    noise = Gaussian(given, 29, 4.0, seed=3)
-    exact = 2 * philox.normals(noise.seed, 29, 37, torch.float64) @ factor.T.double()
+    noise = Gaussian(given, count, 4.0, seed=3)
+    exact = 2 * philox.normals(noise.seed, count, 37, torch.float64) @ factor.T.double()
     assert_close([noise.sample()], [exact], 1e-6)
 
 

@@ -4,6 +4,7 @@
 // The tests set this to AVX2, to run the 16-lane code on CPUs that lack AVX-512.
 #ifndef ANGAUG_WIDE_TARGET
 #define ANGAUG_WIDE_TARGET "avx512f,avx512dq,avx512vl,avx2,fma"
+#define ANGAUG_MASKS
 #define ANGAUG_STREAM _mm512_stream_ps
 #endif
 

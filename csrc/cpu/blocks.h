@@ -19,8 +19,8 @@ struct Ahead {
   int64_t size;
 };
 
-// block[m] += sum over k of left[m * RowStep + k * DepthStep] * panel[k]
-template <int Pack, int RowStep, int DepthStep, int Rows, class... Aheads>
+// block[m] += sum over k of left[m * RowStep + k * DepthStep] * panel[k], in its first Vectors
+template <int Pack, int RowStep, int DepthStep, int Vectors = 2, int Rows, class... Aheads>
 ANGAUG_HOT void multiply(Block<Rows>& block, const float* left, const float* panel, int64_t depth,
                          Aheads... ahead) {
   // Each step fetches at most a cache line, and `size` becomes that stride.
@@ -34,7 +34,7 @@ ANGAUG_HOT void multiply(Block<Rows>& block, const float* left, const float* pan
       const Vec each = Pack == 1 ? splat(left[m * RowStep])
                                  : Vec(Bits{} + reinterpret_cast<const Word*>(left)[m * RowStep]);
       block[m][0] = multiply_add<Pack>(block[m][0], each, low);
-      block[m][1] = multiply_add<Pack>(block[m][1], each, high);
+      if constexpr (Vectors == 2) block[m][1] = multiply_add<Pack>(block[m][1], each, high);
     }
   }
 }
@@ -60,7 +60,8 @@ ANGAUG_HOT void in_blocks(int64_t rows, Work work) {
 
 #define ANGAUG_EACH_ROW(index, block) ANGAUG_EACH(index, int(sizeof(block) / sizeof(block[0])))
 
-// Writes up to kPanel rows of a matrix as the columns of a panel, and their sums of squares.
+// Writes up to kPanel rows of a matrix as the columns of a panel of words, and those words'
+// squares, summed for each row.
 template <int Pack = 1>
 static void transpose_to_panel(const float* matrix, int64_t rows, int64_t width, float* panel,
                                float* sums_of_squares) {

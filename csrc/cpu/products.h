@@ -33,7 +33,10 @@ static void tile_products(const Batch& batch, const Tile& tile, const float* fea
     int64_t next = (first + kPanel) * width;
     in_blocks(depth, [&](int64_t row, auto& block) ANGAUG_INLINED {
       const Ahead more = {batch.weight + next, next + ahead <= batch.classes * width ? ahead : 0};
-      multiply<kPack, 1, kBlockRows>(block, features + row * words, panel, words, more);
+      if (tile.classes - column <= kLanes)
+        multiply<kPack, 1, kBlockRows, 1>(block, features + row * words, panel, words);
+      else
+        multiply<kPack, 1, kBlockRows>(block, features + row * words, panel, words, more);
       next += ahead;
       ANGAUG_EACH_ROW(m, block) {
         if (row + m >= depth) continue;
@@ -67,7 +70,7 @@ constexpr int64_t kCachedFloats = 8 << 20;
 constexpr int kCopyRows = panel_rows(kBackwardTile / kPack);
 
 // Writes the tile's rows of `d_weight`, unless that is null. In passing, copies its rows of W into
-// panels of kCopyRows rows. `features` and `gradient` are X and G, as operands of their panels.
+// operands of kCopyRows rows. `features` and `gradient` are X and G, as operands of their panels.
 static void tile_d_weight(const Batch& batch, const Tile& tile, const float* features,
                           const float* gradient, const float* radial, float* copy,
                           float* d_weight) {
@@ -79,7 +82,8 @@ static void tile_d_weight(const Batch& batch, const Tile& tile, const float* fea
       out && batch.classes * width > kCachedFloats && width % 16 == 0 && uintptr_t(out) % 64 == 0;
   for (int64_t column = 0; column < classes; column += kPanel)
     for (int64_t d = 0; d < width; d += kPanel)
-      in_blocks(kPanel, [&](int64_t first, auto& block) ANGAUG_INLINED {
+      in_blocks(std::min<int64_t>(kPanel, classes - column), [&](int64_t first,
+                                                                 auto& block) ANGAUG_INLINED {
         const int64_t j = column + first, rows = std::size(block);
         // As much of the next panel's rows, in the order of memory.
         const int64_t next = (column + kPanel) * width + (d + first) * kPanel, size = rows * kPanel;
@@ -124,15 +128,17 @@ static int64_t d_units_rows(const Batch& batch) {
 static void tile_d_units(const Batch& batch, const Tile& tile, const float* gradient,
                          const float* copy, float* d_units) {
   constexpr int words = kPanel / kPack;
-  const int64_t columns = tile.columns(), step = tile.depth * words;
+  const int64_t step = tile.depth * words, whole = tile.classes / kPanel * kPanel;
+  const int64_t rest = ceil_div(tile.classes - whole, kPack);
   for (int64_t d = 0; d < batch.width; d += kPanel) {
     const float* centres = copy + d * kCopyRows;
     in_blocks(batch.rows, [&](int64_t row, auto& block) ANGAUG_INLINED {
       float* out = d_units + d * d_units_rows(batch) + row * kPanel;
       prefetch(out, std::size(block) * kPanel);
       const float* left = gradient + row * words;
-      for (int64_t column = 0; column < columns; column += kPanel, left += step)
+      for (int64_t column = 0; column < whole; column += kPanel, left += step)
         multiply<kPack, words, 1>(block, left, centres + column * words, words);
+      multiply<kPack, words, 1>(block, left, centres + whole * words, rest);
       ANGAUG_EACH_ROW(m, block)
       ANGAUG_EACH(u, 2)
         store(out + m * kPanel + u * kLanes, load(out + m * kPanel + u * kLanes) + block[m][u]);

@@ -20,16 +20,24 @@ ANGAUG_HOT void store(float* to, Vec value) { *reinterpret_cast<LooseVec*>(to) =
 // These touch only the first `left` floats, if that is less than a vector.
 ANGAUG_HOT Vec load(const float* from, int64_t left) {
   if (__builtin_expect(left >= kLanes, 1)) return load(from);
+#ifdef ANGAUG_MASKS
+  return left > 0 ? Vec(_mm512_maskz_loadu_ps((1 << left) - 1, from)) : Vec{};
+#else
   float part[kLanes] = {};
   if (left > 0) std::memcpy(part, from, left * sizeof(float));
   return load(part);
+#endif
 }
 
 ANGAUG_HOT void store(float* to, Vec value, int64_t left) {
   if (__builtin_expect(left >= kLanes, 1)) return store(to, value);
+#ifdef ANGAUG_MASKS
+  if (left > 0) _mm512_mask_storeu_ps(to, (1 << left) - 1, value);
+#else
   float part[kLanes];
   store(part, value);
   if (left > 0) std::memcpy(to, part, left * sizeof(float));
+#endif
 }
 
 // A store to an aligned vector that bypasses the caches. Other threads see it after end_streaming.
