@@ -68,7 +68,7 @@ def verdict(case: report.Case) -> dict[str, Any]:
     fused, products = times.pop("fused"), times.pop("products")
     best = min(times, key=times.__getitem__, default=None)
     if best is None:
-        return {"best_rival": None, "lead": None, "aim_met": True}
+        return {"best_rival": None, "lead": None, "aim_met": None}
     lead = times[best] / fused
     met = lead >= 1 and (times[best] <= 5 or lead >= 2 or fused <= 1.25 * products)
     return {"best_rival": best, "lead": round(lead, 2), "aim_met": met}
@@ -82,7 +82,7 @@ def plot(path: Path, machine: dict[str, Any], cases: list[report.Case]) -> None:
         colours = ["C1" if case["aim_met"] else "C3" for case in cases]
         axes.barh(range(len(cases)), [lead - 1 for lead in leads], left=1, color=colours)
         for place, (case, lead) in enumerate(zip(cases, leads, strict=True)):
-            rival = f"{lead:.2f}× {case['best_rival']}" if case["lead"] else "no rival fits memory"
+            rival = f"{lead:.2f}× {case['best_rival']}" if case["lead"] else "no rival ran"
             label = f" {case['results'][0]['median_ms']:,g} ms, {rival}"
             axes.text(max(lead, 1), place, label, fontsize=7, verticalalignment="center")
         axes.set_yticks(range(len(cases)), [case["title"] for case in cases], fontsize=7)

@@ -72,6 +72,12 @@ def test_the_sweeps_aim(fused, rival, products, met):
     assert (found["best_rival"], found["aim_met"]) == ("compiled", met)
 
 
+def test_a_shape_with_no_working_rival_is_not_a_win():
+    rows = [{"name": name, "median_ms": 1, "failure": None} for name in ("fused", "products")]
+    rows.append({"name": "compiled", "median_ms": None, "failure": "wrong answer"})
+    assert sweep.verdict({"results": rows}) == {"best_rival": None, "lead": None, "aim_met": None}
+
+
 @pytest.mark.parametrize(
     ("broken", "failure"),
     [
