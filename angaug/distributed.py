@@ -4,13 +4,11 @@ Every rank must make the same calls in the same order.
 """
 
 from collections.abc import Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-Value = TypeVar("Value")
 
 
 def ranks() -> int:
@@ -41,7 +39,7 @@ def largest(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def from_first(value: Value) -> Value:
+def from_first[Value](value: Value) -> Value:
     """Rank 0's value."""
     values = [value]
     if ranks() > 1:
@@ -49,7 +47,7 @@ def from_first(value: Value) -> Value:
     return values[0]
 
 
-def from_each(value: Value) -> list[Value]:
+def from_each[Value](value: Value) -> list[Value]:
     values = [value] * ranks()
     if ranks() > 1:
         dist.all_gather_object(values, value)

@@ -1,7 +1,6 @@
 """One forward and backward pass of each contender, on the same inputs."""
 
 import copy
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -81,13 +80,11 @@ def _written_in_torch(name: str, inputs: Inputs) -> Contender:
 
 def _metric_learning(inputs: Inputs) -> Contender:
     losses = require("pytorch_metric_learning.losses", "dev", "this rival")
-    margin = math.degrees(inputs.margin.m2)
-    head = losses.ArcFaceLoss(*inputs.weight.shape, margin=margin, scale=inputs.margin.scale)
-    head.W = torch.nn.Parameter(inputs.weight.detach().T.contiguous())  # its own layout
+    head = losses.ArcFaceLoss(*inputs.weight.shape, inputs.margin.m2, inputs.margin.scale)
+    head.weight = torch.nn.Parameter(inputs.weight.detach())
 
     def answer() -> Answer:
-        *rest, d_weight = inputs.answer(lambda: head(inputs.embeddings, inputs.labels), head.W)
-        return *rest, d_weight.T
+        return inputs.answer(lambda: head(inputs.embeddings, inputs.labels), head.weight)
 
     return Contender(answer, lambda: inputs.error(answer()))
 

@@ -30,6 +30,8 @@ def run(tmp_path, *arguments):
     [([], "plain"), (["--size", "6,0,50,32"], "metric-learning"), (["--logits"], "eager")],
 )
 def test_every_rival_gives_the_right_answer(tmp_path, flags, some):
+    if some == "metric-learning":
+        pytest.importorskip("pytorch_metric_learning")
     rows = run(tmp_path, *flags)
     assert some in rows and all(row["median_ms"] > 0 for row in rows.values())
     assert all(0 < row["error"] < 1e-5 for name, row in rows.items() if name != "products")

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 
 from angaug.data.augment import ImageAugmentation
+from angaug.data.demo import DrawnImages
 from angaug.data.folder import find_images, read_folder
 from angaug.data.images import decode, to_input
 from angaug.data.loader import Loader, in_order, shuffled
@@ -112,6 +113,15 @@ def test_a_damaged_image_is_named_counted_and_left_out(tmp_path, capsys, workers
     assert [batch.indices.tolist() for batch in batches] == [[0, 2, 3], [5]]
     assert [len(batch.pixels) for batch in batches] == [3, 1] and len(loader.unreadable) == 2
     assert str(cut) in capsys.readouterr().err
+
+
+def test_workers_share_the_set_and_are_sent_no_copy_of_it():
+    class Unpicklable(DrawnImages):
+        pass
+
+    images = Unpicklable(np.arange(4), 0)
+    (batch,) = Loader(images, 112, workers=1).batches([np.array([3])])
+    assert np.array_equal(batch.pixels[0], images.pixels(3))
 
 
 def test_many_damaged_images_stop_the_run(tmp_path):

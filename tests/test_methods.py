@@ -67,16 +67,16 @@ def test_the_published_margins(head_of, method, expected):
 def test_against_pytorch_metric_learning(head_of, method):
     losses = pytest.importorskip("pytorch_metric_learning.losses")
     theirs = {
-        "arcface": losses.ArcFaceLoss(9, 64, margin=math.degrees(0.5), scale=64),
+        "arcface": losses.ArcFaceLoss(9, 64, margin=0.5, scale=64),
         "cosface": losses.CosFaceLoss(9, 64, margin=0.35, scale=64),
     }[method]
     ours, labels = head_of(method, dim=64), torch.arange(18) // 2
-    ours.weight.data = theirs.W.data.T.clone()
+    ours.weight.data = theirs.weight.data.clone()
     embeddings = torch.randn(18, 64, requires_grad=True)
     found, wanted = ours(embeddings, labels, 1.0), theirs(embeddings, labels)
-    gradients = torch.autograd.grad(wanted, [embeddings, theirs.W])
+    gradients = torch.autograd.grad(wanted, [embeddings, theirs.weight])
     found = [found.detach(), *torch.autograd.grad(found, [embeddings, ours.weight])]
-    assert_close(found, [wanted.detach(), gradients[0], gradients[1].T], 1e-4)
+    assert_close(found, [wanted.detach(), *gradients], 1e-4)
 
 
 def test_softmax_has_a_bias_and_no_normalisation(head_of):

@@ -14,6 +14,7 @@ import torch
 import triton
 from cases import answer, losses, random_case
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 from angaug import Gaussian, margin_logits
 from angaug.ops import selection
@@ -59,7 +60,7 @@ def main(architecture):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
             name = f"--gpu-name=sm_{architecture}{'a' if architecture >= 90 else ''}"
-            command = [triton.knobs.nvidia.ptxas.path, "-v", name, "kernel.ptx"]
+            command = [get_ptxas(architecture).path, "-v", name, "kernel.ptx"]
             result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
         reports.append({"name": kernel.name, "ptxas": result.stderr, "ptx": kernel.asm["ptx"]})
     json.dump(reports, sys.stdout)

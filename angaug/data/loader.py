@@ -59,6 +59,8 @@ class Loader(Dataset[Decoded]):
             batch_size=None,
             sampler=order,
             num_workers=self.workers,
+            # Any other way, each pass would pickle the set and import torch in every worker.
+            multiprocessing_context="fork" if self.workers and sys.platform == "linux" else None,
             pin_memory=pin,
             worker_init_fn=_start_worker,
             generator=torch.Generator(),  # or it would take a number from the global one

@@ -3,20 +3,16 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import cv2
 from tqdm import tqdm
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def each_image(
+def each_image[Item, Result](
     work: Callable[[Item], Result], items: Sequence[Item], label: str
 ) -> Iterator[Result]:
     """In order, with a progress bar."""

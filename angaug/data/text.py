@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from angaug.data.images import SUFFIXES
 from angaug.errors import InputError
 
-Row = TypeVar("Row")
 _MOST_BYTES = 2**32
 _MOST_HEADINGS = 10
 _BLANK = ',;|"' + "".join(filter(str.isspace, map(chr, range(0x3001))))  # all of Unicode's spaces
@@ -79,7 +78,9 @@ def lines(path: Path) -> Iterator[Line]:
             ) from None
 
 
-def rows(path: Path, parse: Callable[[Line], Row | None], form: str) -> Iterator[tuple[Line, Row]]:
+def rows[Row](
+    path: Path, parse: Callable[[Line], Row | None], form: str
+) -> Iterator[tuple[Line, Row]]:
     """`parse` gives None for a line that is not a row. That is a heading if it comes before any
     row, and otherwise an error."""
     headings: list[Line] = []

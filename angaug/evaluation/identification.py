@@ -56,8 +56,9 @@ def search(scores: Scores, probes: Integers, gallery: Integers) -> Result:
 
     def tpir(fpir: float, weights: Weights) -> float:
         raised, tried = np.cumsum(weights[owners[~mated]][order]), weights[owners[mated]]
-        at = np.searchsorted(raised, max(math.floor(fpir * raised[-1] + 1e-9), 1))
-        return float(tried @ (found > alarms[order[min(at, len(order) - 1)]]) / tried.sum())
+        at = int(np.searchsorted(raised, max(math.floor(fpir * raised[-1] + 1e-9), 1)))
+        threshold = alarms[order[min(at, len(order) - 1)]]
+        return float(tried @ (found > threshold) / tried.sum())
 
     for fpir in FPIRS:
         figure = Figure(None)

@@ -10,6 +10,7 @@ from angaug.ops.triton.margin import (
     inverse_norm,
     is_augmented,
     is_projected,
+    only_if,
     own_class,
     owns,
 )
@@ -88,7 +89,7 @@ def pair_backward_kernel(
                     )
             along += d_a * a
             out = gradient + row * stride + j
-            earlier = tl.load(out, inside & (first > 0), 0.0).to(tl.float32)
+            earlier = tl.load(out, only_if(first > 0, inside), 0.0).to(tl.float32)
             if first > 0:
                 tl.debug_barrier()  # several warps load what one of them stores
             tl.store(out, tl.where(inside, earlier + d_a * to_cosine, 0.0))
@@ -127,11 +128,12 @@ def row_backward_kernel(
             d = start + tl.arange(0, COLUMNS)
             inside, kept = d < width, scratch + 2 * row * width + d
             x = tl.load(x_at + d, inside, 0.0).to(tl.float64)
-            w = tl.load(w_at + d, inside & owned, 0.0).to(tl.float64)
+            w = tl.load(w_at + d, only_if(owned, inside), 0.0).to(tl.float64)
             if sweep == 0:
                 for_u, for_w = for_u + x * x, for_w + w * w
             elif sweep == 1:
-                pulled = draws + d, inside & augmented, width, targets, terms, row * slots, pairs
+                drawn = only_if(augmented, inside)
+                pulled = draws + d, drawn, width, targets, terms, row * slots, pairs
                 d_u, d_w = _pulls(*pulled, x * to_u, w * to_w, of_row, augmented)
                 if d_embeddings is not None:
                     d_u += tl.load(d_embeddings + row * width + d, inside, 0.0)

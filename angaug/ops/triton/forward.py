@@ -9,6 +9,7 @@ from angaug.ops.triton.margin import (
     column_scale,
     finish_pair,
     is_augmented,
+    only_if,
     own_class,
     pair_gain,
 )
@@ -155,7 +156,7 @@ def logits_kernel(
         pair, inside = row * slots + k, (k < slots) & (j < classes)
         factor = (tl.load(targets + 4 * pair, k < slots, 0.0) * scale).to(tl.float32)
         logit = tl.load(targets + 4 * pair + 2, k < slots, 0.0).to(tl.float32)
-        p = tl.load(products + (rows + k) * stride + j, inside & augmented, 0.0)
+        p = tl.load(products + (rows + k) * stride + j, only_if(augmented, inside), 0.0)
         values = tl.where(is_label, logit, factor * ((a + p) * to_cosine))
         tl.store(logits + pair * classes + j, values, inside)
         first += 8

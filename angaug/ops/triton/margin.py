@@ -18,7 +18,8 @@ MAX_COSINE = tl.constexpr(backend.MAX_COSINE)
 LOG2E = tl.constexpr(math.log2(math.e))
 PI = tl.constexpr(math.pi)
 
-Value: TypeAlias = tl.tensor  # a block, a pointer or a number
+# A block, a pointer or a number.
+Value: TypeAlias = tl.tensor  # noqa: UP040 (Triton cannot compile a `type` alias)
 
 
 @triton.jit
@@ -45,6 +46,12 @@ def is_augmented(augment: Value, row: Value, rows: Value, count: Value) -> Value
     if augment is not None:
         augmented &= tl.load(augment + row, row < rows, 0) != 0
     return augmented
+
+
+@triton.jit
+def only_if(flag: Value, mask: Value) -> Value:
+    """`mask & flag` for a scalar flag, which the interpreter of Triton 3.9 would make integers."""
+    return tl.where(flag, mask, False)
 
 
 @triton.jit

@@ -3,7 +3,15 @@
 import triton
 import triton.language as tl
 
-from angaug.ops.triton.margin import PI, Value, inverse_norm, is_augmented, label_logit, owns
+from angaug.ops.triton.margin import (
+    PI,
+    Value,
+    inverse_norm,
+    is_augmented,
+    label_logit,
+    only_if,
+    owns,
+)
 
 DRAW_TILE = tl.constexpr(16)  # draws and columns of Q that a program owns
 TARGET_DRAWS = tl.constexpr(8)
@@ -78,7 +86,7 @@ def _targets(
         d = start + tl.arange(0, COLUMNS)
         x = tl.load(embedding + d, d < width, 0.0).to(tl.float64)
         w = tl.load(centre + d, d < width, 0.0).to(tl.float64)
-        q = tl.load(draws + k[:, None] * width + d[None], (d < width)[None] & augmented, 0.0)
+        q = tl.load(draws + k[:, None] * width + d[None], only_if(augmented, d < width)[None], 0.0)
         q = q.to(tl.float64)
         xx, xw, ww = xx + x * x, xw + x * w, ww + w * w
         xq, qw, qq = xq + x[None] * q, qw + w[None] * q, qq + q * q
