@@ -81,10 +81,11 @@ def _written_in_torch(name: str, inputs: Inputs) -> Contender:
 def _metric_learning(inputs: Inputs) -> Contender:
     losses = require("pytorch_metric_learning.losses", "dev", "this rival")
     head = losses.ArcFaceLoss(*inputs.weight.shape, inputs.margin.m2, inputs.margin.scale)
-    head.weight = torch.nn.Parameter(inputs.weight.detach())
+    del head.weight  # or it would accept only a Parameter
+    head.weight = inputs.weight
 
     def answer() -> Answer:
-        return inputs.answer(lambda: head(inputs.embeddings, inputs.labels), head.weight)
+        return inputs.answer(lambda: head(inputs.embeddings, inputs.labels))
 
     return Contender(answer, lambda: inputs.error(answer()))
 

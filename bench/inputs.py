@@ -77,14 +77,14 @@ class Inputs:
         self.weight.requires_grad_()
         self._exact: dict[bool, Answer] = {}
 
-    def answer(self, output: Callable[[], Tensor], weight: Tensor | None = None) -> Answer:
-        """Forward and backward. `weight` is for a contender that keeps a copy of its own."""
+    def answer(self, output: Callable[[], Tensor]) -> Answer:
+        """Forward and backward."""
         if self.precision == torch.float32:
             value = output()
         else:
             with torch.autocast(self.device.type, self.precision, cache_enabled=False):
                 value = output()
-        leaves = self.embeddings, self.weight if weight is None else weight
+        leaves = self.embeddings, self.weight
         return value.detach(), *torch.autograd.grad(value, leaves, self.upstream)
 
     def fused(self, *leaves: Tensor, seed: Tensor | None, draws: bool, backend: str) -> Tensor:
